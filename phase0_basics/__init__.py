@@ -1,0 +1,1 @@
+"""Phase 0: a tokenizer and a transformer, written from scratch."""
