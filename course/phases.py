@@ -1,0 +1,74 @@
+"""Find the phase folders and the files in them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import CourseError
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True, order=True)
+class Phase:
+    number: int
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def engine(self) -> Path:
+        return self.path / "stepllm"
+
+    @property
+    def tests(self) -> Path:
+        return self.path / "tests"
+
+    def previous(self) -> "Phase | None":
+        return max((phase for phase in all_phases(self.path.parent) if phase < self), default=None)
+
+    def later(self) -> list["Phase"]:
+        return [phase for phase in all_phases(self.path.parent) if phase > self]
+
+
+def all_phases(root: Path = ROOT) -> list[Phase]:
+    """Every phase of the course, in order."""
+    return sorted(
+        Phase(int(match[1]), path)
+        for path in root.resolve().iterdir()
+        if (match := re.fullmatch(r"phase(\d+)_\w+", path.name)) and (path / "stepllm").is_dir()
+    )
+
+
+def find_phase(key: int | str, root: Path = ROOT) -> Phase:
+    """The phase called `4` or `phase4_scheduler`."""
+    phases = all_phases(root)
+    for phase in phases:
+        if Path(str(key)).name in (str(phase.number), phase.name):
+            return phase
+    if not phases:
+        raise CourseError(f"there are no phase folders in {root}")
+    raise CourseError(
+        f"there is no phase {key!r}: give a number from {phases[0].number} to "
+        f"{phases[-1].number}, or a folder name such as {phases[-1].name}"
+    )
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    """The content of each file under `folder` by relative path, without caches and dotfiles."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        litter = any(part == "__pycache__" or part.startswith(".") for part in relative.parts)
+        if path.is_file() and not litter:
+            files[relative.as_posix()] = path.read_bytes()
+    return files
+
+
+def is_binary(content: bytes) -> bool:
+    try:
+        return "\0" in content.decode("utf-8")
+    except UnicodeDecodeError:
+        return True
