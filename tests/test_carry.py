@@ -2,15 +2,12 @@ import shlex
 
 import pytest
 
-from .synthetic import Course
-
 ENGINE = "stepllm/engine.py"
 WEIGHTS = "stepllm/tiny/weights.bin"
 
 
 @pytest.fixture
-def course(tmp_path):
-    course = Course(tmp_path)
+def course(course):
     course.commit()
     return course
 
