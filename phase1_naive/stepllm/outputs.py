@@ -1,0 +1,19 @@
+"""What the engine hands back. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+from .request import FinishReason
+
+
+@dataclass
+class CompletionOutput:
+    text: str
+    token_ids: list[int]  # includes a final end-of-sequence token, which `text` leaves out
+    finish_reason: FinishReason | None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
