@@ -1,0 +1,33 @@
+"""The KV cache: every token's key and value, kept so that they are computed only once.
+
+Attention is causal, so nothing that comes later can change them. A new token needs its own query,
+key and value, and can read the rest from here. Nobody knows how long an answer will be, so each
+request reserves room for the longest one allowed.
+"""
+
+import torch
+from torch import Tensor
+
+from .attention import attention
+from .batch import Batch
+from .model_config import ModelConfig
+
+
+class KVCache:
+    def __init__(self, config: ModelConfig, num_requests: int, max_length: int) -> None:
+        shape = (config.num_layers, num_requests, max_length, config.num_heads, config.head_dim)
+        # Zeros, since short rows read past their end, and even a weight of 0 cannot hide a NaN.
+        self.keys = torch.zeros(shape)
+        self.values = torch.zeros(shape)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """Store the new keys and values at their positions, then attend to all there are so far.
+
+        q, k, v and the result are [requests, width, heads, head_dim].
+        """
+        keys, values = self.keys[layer], self.values[layer]
+        rows = torch.arange(len(q))[:, None]
+        keys[rows, batch.positions] = k
+        values[rows, batch.positions] = v
+        length = int(batch.positions.max()) + 1
+        return attention(q, keys[:, :length], values[:, :length], batch.positions)
