@@ -1,0 +1,48 @@
+"""The tensor side of the engine: it turns a plan into one forward call, and logits into tokens."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .batch import build_batch
+from .device import pick_device, pick_dtype
+from .engine_config import EngineConfig
+from .kv_cache import KVCache
+from .loader import load_model
+from .memory import count_blocks
+from .model_config import read_config
+from .plan import Plan
+from .request import Request, Sample
+from .sampler import sample
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        self.device = pick_device(config.device)
+        dtype = pick_dtype(config.dtype, self.device, read_config(folder).dtype)
+        self.model = load_model(folder, self.device, dtype, config.load_format == "dummy")
+        self.block_size = config.block_size
+        num_blocks = count_blocks(config, self.model, self.device, dtype)
+        self.max_kv_tokens = num_blocks * self.block_size
+        num_swap_blocks = config.swap_blocks(self.max_kv_tokens)
+        self.cache = KVCache(
+            self.model.config, self.block_size, num_blocks, num_swap_blocks, self.device, dtype
+        )
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
+        """Compute the plan's chunks, and return the next token of each request that caught up."""
+        self.cache.move(plan.moves)
+        logits = self.model(build_batch(plan.chunks, self.block_size).to(self.device), self.cache)
+        requests = [chunk.request for chunk in plan.chunks if chunk.samples]
+        logits, requests = with_forks(logits, requests)
+        return list(zip(requests, sample(logits, requests), strict=True))
+
+
+def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Request]]:
+    """All n samples of a prompt draw their first token from the same row of logits."""
+    if not any(request.forks for request in requests):
+        return logits, requests
+    rows = [(row, r) for row, parent in enumerate(requests) for r in [parent, *parent.forks]]
+    return torch.stack([logits[row] for row, _ in rows]), [request for _, request in rows]
