@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from .batch import build_batch
 from .engine_config import EngineConfig
@@ -11,7 +10,7 @@ from .kv_cache import KVCache
 from .loader import load_model
 from .plan import Plan
 from .request import Request, Sample
-from .sampler import sample
+from .sampler import sample, with_forks
 
 
 class Runner:
@@ -31,11 +30,3 @@ class Runner:
         requests = [chunk.request for chunk in plan.chunks if chunk.samples]
         logits, requests = with_forks(logits, requests)
         return list(zip(requests, sample(logits, requests), strict=True))
-
-
-def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Request]]:
-    """All n samples of a prompt draw their first token from the same row of logits."""
-    if not any(request.forks for request in requests):
-        return logits, requests
-    rows = [(row, r) for row, parent in enumerate(requests) for r in [parent, *parent.forks]]
-    return torch.stack([logits[row] for row, _ in rows]), [request for _, request in rows]

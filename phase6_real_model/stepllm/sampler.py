@@ -20,6 +20,14 @@ def sample(logits: Tensor, requests: list[Request]) -> list[Sample]:
     return report(logits, choose(logits, requests), requests)
 
 
+def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Request]]:
+    """All n samples of a prompt draw their first token from the same row of logits."""
+    if not any(request.forks for request in requests):
+        return logits, requests
+    rows = [(row, r) for row, parent in enumerate(requests) for r in [parent, *parent.forks]]
+    return torch.stack([logits[row] for row, _ in rows]), [request for _, request in rows]
+
+
 def choose(logits: Tensor, requests: list[Request]) -> Tensor:
     if all(request.params.greedy for request in requests):
         return apply_penalties(logits, requests).argmax(dim=-1)

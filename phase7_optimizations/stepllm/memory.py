@@ -1,0 +1,56 @@
+"""How large to make the KV cache when the user does not say."""
+
+import torch
+
+from .batch import Batch, indices
+from .engine_config import EngineConfig
+from .kv_cache import KVCache
+from .loader import Model
+
+CPU_CACHE_BYTES = 2 * 2**30  # leaves an 8 GB laptop room for a small model and everything else
+
+
+def count_blocks(
+    config: EngineConfig, model: Model, scratch: KVCache, draft_block_bytes: int
+) -> int:
+    """As many blocks as the settings ask for. With no `max_kv_tokens`, no more than will fit."""
+    wanted = config.kv_blocks(model.config.max_positions)
+    if config.max_kv_tokens is not None:
+        return wanted
+    block_bytes = scratch.pool.nbytes + draft_block_bytes
+    spare = CPU_CACHE_BYTES if scratch.pool.is_cpu else spare_gpu_bytes(config, model, scratch)
+    if spare < block_bytes:
+        raise ValueError(
+            f"no room for the KV cache: a block takes {block_bytes} bytes and {spare} are "
+            "spare; raise gpu_memory_utilization, or lower max_num_batched_tokens or block_size"
+        )
+    return min(wanted, spare // block_bytes)
+
+
+@torch.inference_mode()
+def spare_gpu_bytes(config: EngineConfig, model: Model, scratch: KVCache) -> int:
+    """Rehearse the largest step, and see how much of our share of the GPU it leaves unused."""
+    device = scratch.pool.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    batch = largest_batch(config, config.length_limit(model.config.max_positions))
+    model(batch.to(device), scratch).softmax(dim=-1).sort()  # top-p is the sampler's peak
+    working = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return int(config.gpu_memory_utilization * total) - (total - free) - working
+
+
+def largest_batch(config: EngineConfig, length: int) -> Batch:
+    """A full step at the end of the longest sequence, with every block of it being block 0."""
+    count = config.max_num_batched_tokens
+    length = max(length, count)
+    return Batch(
+        token_ids=indices([0] * count),
+        positions=indices([0] * count),
+        query_starts=indices([0, count]),
+        logit_rows=indices([0] * config.max_num_seqs * (1 + config.max_drafts)),
+        slots=indices([0] * count),
+        seq_lens=indices([length]),
+        block_tables=torch.zeros(1, length // config.block_size + 1, dtype=torch.int32),
+    )

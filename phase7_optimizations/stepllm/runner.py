@@ -1,0 +1,45 @@
+"""The tensor side of the engine: it turns a plan into one forward call, and logits into tokens."""
+
+from pathlib import Path
+
+import torch
+
+from .batch import build_batch
+from .drafters import make_drafter
+from .engine_config import EngineConfig
+from .plan import Plan
+from .request import Request, Sample
+from .sampler import sample, with_forks
+from .speculative import verify
+from .worker import Worker
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        self.drafter = make_drafter(config, folder)
+        self.worker = start_worker(config, folder)
+        self.block_size = config.block_size
+        num_blocks = self.worker.count_blocks(self.drafter.block_bytes)
+        self.max_kv_tokens = num_blocks * self.block_size
+        self.worker.allocate_cache(num_blocks)
+        self.drafter.allocate_cache(num_blocks)
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
+        """Compute the plan's chunks, and return the next tokens of each request that caught up."""
+        draft_probs = self.drafter.propose(plan)
+        logits = self.worker.forward(build_batch(plan.chunks, self.block_size), plan.moves)
+        chunks = [chunk for chunk in plan.chunks if chunk.samples]
+        top_p = self.worker.backend.keep_top_p
+        if any(chunk.num_drafts for chunk in chunks):
+            return verify(logits, chunks, draft_probs, top_p)
+        logits, requests = with_forks(logits, [chunk.request for chunk in chunks])
+        return list(zip(requests, sample(logits, requests, top_p), strict=True))
+
+    def close(self) -> None:
+        self.worker.close()
+        self.drafter.close()
+
+
+def start_worker(config: EngineConfig, folder: Path) -> Worker:
+    return Worker(config, folder)

@@ -1,0 +1,166 @@
+"""FlashAttention: attention that never holds the whole table of scores.
+
+Softmax seems to need a query's scores all at once, for their maximum and their sum. The online
+softmax takes the keys a tile at a time, and keeps only three things for each query: the best score
+so far, the sum of exp(score - best), and the values added up with those weights. When a better
+score turns up, both sums are scaled down to match. The result is the same, the extra memory is one
+tile, and keys are read from their blocks as they are needed.
+
+Here a cache is [blocks, kv_heads, block_size, head_dim], so one head's part of a block is in one
+piece. Queries come as [kv_heads, tokens * group, head_dim], already divided by sqrt(head_dim): the
+`group` heads that share keys stand together, and one reading of the keys serves them all.
+"""
+
+import numpy as np
+from numba import prange
+
+from .jit import Array, inner, kernel, parallel_kernel
+from .linear import multiply
+from .simd import LANES, ROWS, exp
+
+Layout = tuple[Array, Array, Array]  # a batch's query_starts, positions and block_tables
+
+TILE = 16 * ROWS  # keys at a time, in prefill
+
+
+@inner
+def attend_one(
+    q: Array,
+    keys: Array,
+    values: Array,
+    head: int,
+    table: Array,
+    length: int,
+    scores: Array,
+    out: Array,
+) -> None:
+    """One query [head_dim] against the first `length` tokens of a table, a block at a time."""
+    block_size, head_dim = keys.shape[2:]
+    best, total = np.float32(-np.inf), np.float32(0)
+    out[:] = 0
+    for index in range((length + block_size - 1) // block_size):
+        k, v = keys[table[index], head], values[table[index], head]
+        count = min(block_size, length - index * block_size)
+        previous_best = best
+        for j in range(count):
+            score = np.float32(0)
+            for d in range(head_dim):
+                score += q[d] * k[j, d]
+            scores[j] = score
+            best = max(best, score)
+        shrink = exp(previous_best - best)
+        total *= shrink
+        for j in range(count):
+            scores[j] = exp(scores[j] - best)
+            total += scores[j]
+        for d in range(head_dim):
+            out[d] *= shrink
+        for j in range(count):
+            weight = scores[j]
+            for d in range(head_dim):
+                out[d] += weight * v[j, d]
+    for d in range(head_dim):
+        out[d] /= total
+
+
+@inner
+def load_tile(cache: Array, head: int, table: Array, start: int, tile: Array) -> None:
+    """Fill the tile [tokens, head_dim] from position `start` on, following the block table."""
+    block_size = cache.shape[2]
+    for j in range(len(tile)):
+        token = cache[table[(start + j) // block_size], head, (start + j) % block_size]
+        for d in range(len(token)):
+            tile[j, d] = token[d]
+
+
+@inner
+def online_softmax(scores: Array, best: Array, total: Array, shrink: Array, mixed: Array) -> None:
+    """Take in one tile of scores [keys, LANES], with a query in each lane.
+
+    Raise `best` [LANES] to cover the tile, and turn the scores into exp(score - best) in place.
+    Scale `total` [LANES] and `mixed` [head_dim, LANES] down to the new best, then add the tile's
+    weights to `total`. `shrink` [LANES] is scratch space.
+    """
+    for lane in range(LANES):
+        shrink[lane] = best[lane]
+    for j in range(len(scores)):
+        for lane in range(LANES):
+            best[lane] = max(best[lane], scores[j, lane])
+    for lane in range(LANES):
+        shrink[lane] = exp(shrink[lane] - best[lane])
+        total[lane] *= shrink[lane]
+    for d in range(len(mixed)):
+        for lane in range(LANES):
+            mixed[d, lane] *= shrink[lane]
+    for j in range(len(scores)):
+        for lane in range(LANES):
+            scores[j, lane] = exp(scores[j, lane] - best[lane])
+            total[lane] += scores[j, lane]
+
+
+@kernel
+def attend_many(
+    q: Array, keys: Array, values: Array, head: int, table: Array, positions: Array, out: Array
+) -> None:
+    """Up to LANES queries [count, head_dim] at once, so that both products are matrix products."""
+    count, head_dim = q.shape
+    queries, mixed = np.zeros((2, head_dim, LANES), np.float32)
+    best, total, shrink = np.zeros((3, LANES), np.float32)
+    all_scores = np.empty((TILE, LANES), np.float32)
+    all_tokens = np.empty((TILE, head_dim), np.float32)
+    best[:] = -np.inf
+    for lane in range(count):
+        for d in range(head_dim):
+            queries[d, lane] = q[lane, d]
+    length = positions[-1] + 1  # later keys are in every query's future, and are never read
+    for start in range(0, length, TILE):
+        scores, tile = all_scores[: length - start], all_tokens[: length - start]
+        scores.fill(0)
+        load_tile(keys, head, table, start, tile)
+        multiply(tile, queries, scores)
+        for j in range(max(0, positions[0] + 1 - start), len(scores)):  # the causal mask
+            for lane in range(count):
+                if start + j > positions[lane]:
+                    scores[j, lane] = -np.inf
+        online_softmax(scores, best, total, shrink, mixed)
+        load_tile(values, head, table, start, tile)
+        multiply(tile.T, scores, mixed)
+    for lane in range(count):
+        for d in range(head_dim):
+            out[lane, d] = mixed[d, lane] / total[lane]
+
+
+@kernel
+def attend_share(
+    q: Array, keys: Array, values: Array, layout: Layout, out: Array, thread: int, threads: int
+) -> None:
+    """One thread's share of the jobs. They are dealt out like cards, as their lengths differ."""
+    query_starts, positions, tables = layout
+    group = q.shape[1] // len(positions)
+    scores, job = np.empty(keys.shape[2], np.float32), 0
+    for request, table in enumerate(tables):
+        begin, end = query_starts[request] * group, query_starts[request + 1] * group
+        for head in range(len(q)):
+            for first in range(begin, end, LANES):
+                job += 1
+                if job % threads != thread:
+                    continue
+                last = min(first + LANES, end)
+                if last - first > LANES // 4:
+                    at = positions[np.arange(first, last) // group]
+                    attend_many(
+                        q[head, first:last], keys, values, head, table, at, out[head, first:last]
+                    )
+                    continue
+                for i in range(first, last):  # decode: too few queries to fill the lanes
+                    length = positions[i // group] + 1
+                    attend_one(q[head, i], keys, values, head, table, length, scores, out[head, i])
+
+
+@parallel_kernel
+def flash_attention(q: Array, keys: Array, values: Array, layout: Layout, threads: int) -> Array:
+    """Causal attention for a whole batch, prefill and decode mixed. The result has q's shape."""
+    out = np.empty_like(q)
+    for thread in prange(threads):
+        attend_share(q, keys, values, layout, out, np.int64(thread), threads)
+    return out

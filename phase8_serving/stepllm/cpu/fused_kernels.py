@@ -1,0 +1,129 @@
+"""Each half of a decoder layer as one compiled call.
+
+In PyTorch a layer is dozens of small operations. Each costs microseconds to start, and writes a
+tensor for the next one to read. Here the small ones are loops over a row that is already in the
+CPU's cache, and projections of the same input are one matrix product.
+"""
+
+import numpy as np
+from numba import prange
+
+from .flash_attention import Layout, flash_attention
+from .jit import Array, inner, kernel, parallel_kernel
+from .linear import Packed, linear
+from .simd import exp
+
+
+@inner
+def normalize(x: Array, weight: Array, eps: float, out: Array) -> None:
+    """RMSNorm of one vector. `out` may be x itself."""
+    squares = np.float32(0)
+    for i in range(len(x)):
+        squares += x[i] * x[i]
+    scale = np.float32(1 / np.sqrt(squares / len(x) + eps))
+    for i in range(len(x)):
+        out[i] = x[i] * scale * weight[i]
+
+
+@kernel
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    out = np.empty_like(x)
+    for row in range(len(x)):
+        normalize(x[row], weight, eps, out[row])
+    return out
+
+
+@inner
+def rotate(x: Array, cos: Array, sin: Array) -> None:
+    """RoPE on one head, in place."""
+    first, second = x[: len(cos)], x[len(cos) :]
+    for i in range(len(cos)):
+        a, b = first[i], second[i]
+        first[i], second[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+
+
+@kernel
+def norm_and_rotate(
+    qkv: Array, num_kv_heads: int, qk_norms: Array, eps: float, cos: Array, sin: Array
+) -> None:
+    """Qwen3's norm (if there are weights for it) and RoPE, on the queries and keys, in place."""
+    num_heads = qkv.shape[1] - 2 * num_kv_heads
+    for token in range(len(qkv)):
+        for head in range(num_heads + num_kv_heads):
+            x = qkv[token, head]
+            if len(qk_norms):
+                normalize(x, qk_norms[0 if head < num_heads else 1], eps, x)
+            rotate(x, cos[token, 0], sin[token, 0])
+
+
+@inner
+def copy(source: Array, target: Array, scale: float) -> None:
+    for i in range(len(source)):
+        target[i] = source[i] * np.float32(scale)
+
+
+@kernel
+def paged_attention(
+    qkv: Array, keys: Array, values: Array, slots: Array, layout: Layout, threads: int
+) -> Array:
+    """Write the new keys and values to their slots, then attend: [tokens, heads * head_dim].
+
+    qkv is [tokens, heads + 2 * kv_heads, head_dim]: each token's queries, keys and values.
+    """
+    _, num_kv_heads, block_size, head_dim = keys.shape
+    num_heads = qkv.shape[1] - 2 * num_kv_heads
+    group = num_heads // num_kv_heads
+    q = np.empty((num_kv_heads, len(qkv) * group, head_dim), np.float32)
+    for token in range(len(qkv)):
+        block, offset = divmod(slots[token], block_size)
+        for head in range(num_kv_heads):
+            copy(qkv[token, num_heads + head], keys[block, head, offset], 1.0)
+            copy(qkv[token, num_heads + num_kv_heads + head], values[block, head, offset], 1.0)
+            for i in range(group):
+                copy(qkv[token, head * group + i], q[head, token * group + i], head_dim**-0.5)
+    mixed = flash_attention(q, keys, values, layout, threads).reshape(num_kv_heads, len(qkv), -1)
+    out = np.empty((len(qkv), num_kv_heads, group * head_dim), np.float32)
+    for token in range(len(qkv)):
+        for head in range(num_kv_heads):
+            copy(mixed[head, token], out[token, head], 1.0)
+    return out.reshape(len(qkv), -1)
+
+
+@kernel
+def attention_block(
+    x: Array,
+    weights: tuple[Array, float, Packed, Array, Packed],
+    cache: tuple[Array, Array],
+    step: tuple[Array, Array, Array, Layout, int],
+) -> Array:
+    norm, eps, qkv_proj, qk_norms, o_proj = weights
+    keys, values = cache
+    cos, sin, slots, layout, threads = step
+    qkv = linear(rms_norm(x, norm, eps), qkv_proj).reshape(len(x), -1, keys.shape[3])
+    norm_and_rotate(qkv, keys.shape[1], qk_norms, eps, cos, sin)
+    return linear(paged_attention(qkv, keys, values, slots, layout, threads), o_proj)
+
+
+@inner
+def swiglu_row(gate: Array, up: Array, out: Array) -> None:
+    """out = silu(gate) * up."""
+    for i in range(len(out)):
+        small = exp(-abs(gate[i]))  # written this way round, the sigmoid cannot overflow
+        sigmoid = (np.float32(1) if gate[i] > 0 else small) / (np.float32(1) + small)
+        out[i] = gate[i] * sigmoid * up[i]
+
+
+@parallel_kernel
+def swiglu(gate_up: Array) -> Array:
+    """[tokens, 2 * inner], with the gate first -> [tokens, inner]."""
+    size = gate_up.shape[1] // 2
+    out = np.empty((len(gate_up), size), np.float32)
+    for row in prange(len(out)):
+        swiglu_row(gate_up[row, :size], gate_up[row, size:], out[row])
+    return out
+
+
+@kernel
+def mlp_block(x: Array, weights: tuple[Array, float, Packed, Packed]) -> Array:
+    norm, eps, gate_up_proj, down_proj = weights
+    return linear(swiglu(linear(rms_norm(x, norm, eps), gate_up_proj)), down_proj)

@@ -1,0 +1,85 @@
+"""The matrix product, which is nearly all of a step's time.
+
+With few rows it waits for memory, so the weights stay in 16 bits and are widened only once they are
+in a register. With many rows it waits for arithmetic, so each weight that is loaded is used for
+several rows, whose sums never leave the registers.
+"""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from .jit import Array, inner, parallel_kernel
+from .simd import LANES, ROWS, load, multiply_add, prefetch, registers, store
+
+Packed = tuple[Array, Array]  # panels [outputs / LANES, inputs, LANES], and the bias [outputs]
+
+BAND = 16 * ROWS  # rows of x that stay in the CPU's cache while all the panels pass by
+AHEAD = 32  # how far ahead of the arithmetic we ask for weights
+
+
+def pack(weight: Tensor, bias: Tensor | None = None) -> Packed:
+    """Cut [outputs, inputs] into panels of LANES outputs, each in the order it will be read."""
+    outputs, inputs = weight.shape
+    weight = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
+    if spare := -outputs % LANES:
+        weight = torch.cat([weight, weight.new_zeros(spare, inputs)])
+    panels = weight.reshape(-1, LANES, inputs).transpose(1, 2).contiguous().numpy()
+    offsets = torch.zeros(outputs) if bias is None else bias.float()
+    return panels.view(np.uint16) if panels.dtype == np.int16 else panels, offsets.numpy()
+
+
+@inner
+def multiply_tile(a: Array, panel: Array, out: Array, rows: int) -> None:
+    """out[:rows, :LANES] += a[:rows] @ panel, for at most ROWS rows."""
+    sums = registers()
+    for row in range(rows):
+        sums[row] = load(out, row)
+    for k in range(len(panel)):
+        prefetch(panel, k + AHEAD)
+        weights = load(panel, k)
+        for row in range(rows):
+            sums[row] = multiply_add(a[row, k], weights, sums[row])
+    for row in range(rows):
+        store(out, row, sums[row])
+
+
+@inner
+def multiply(a: Array, panel: Array, out: Array) -> None:
+    """out[:, :LANES] += a @ panel, where a is [rows, k] and the panel [k, LANES]."""
+    for first in range(0, len(a), ROWS):
+        left, tile, into = len(a) - first, a[first:], out[first:]
+        # A constant in each call lets the compiler write a loop for exactly that many rows.
+        if left >= ROWS:
+            multiply_tile(tile, panel, into, ROWS)
+        elif left == 5:
+            multiply_tile(tile, panel, into, 5)
+        elif left == 4:
+            multiply_tile(tile, panel, into, 4)
+        elif left == 3:
+            multiply_tile(tile, panel, into, 3)
+        elif left == 2:
+            multiply_tile(tile, panel, into, 2)
+        else:
+            multiply_tile(tile, panel, into, 1)
+
+
+@inner
+def apply_panel(x: Array, panel: Array, bias: Array, out: Array) -> None:
+    for row in range(len(x)):
+        for lane in range(LANES):
+            out[row, lane] = bias[lane] if lane < len(bias) else 0
+    multiply(x, panel, out)
+
+
+@parallel_kernel
+def linear(x: Array, layer: Packed) -> Array:
+    """x @ weight.T + bias: [rows, inputs] -> [rows, outputs]. Each thread takes some panels."""
+    panels, bias = layer
+    out = np.empty((len(x), len(panels) * LANES), np.float32)
+    for first in range(0, len(x), BAND):
+        for p in prange(len(panels)):
+            band = x[first : first + BAND]
+            apply_panel(band, panels[p], bias[p * LANES :], out[first:, p * LANES :])
+    return out if out.shape[1] == len(bias) else np.ascontiguousarray(out[:, : len(bias)])

@@ -1,0 +1,118 @@
+"""A vector of `LANES` floats that lives in the CPU's SIMD registers.
+
+Numba turns simple loops into SIMD by itself, but it will not keep a whole tile of sums in registers
+while a loop runs, and a matrix product depends on that. So we add a vector type to it. Each
+operation below is a few instructions of LLVM, the compiler underneath, and works on any CPU. The
+kernels can be read without reading on: the first line of each docstring is all they rely on.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from .jit import inner
+
+# A vector spans several registers. ROWS of them, and one more for the weights, have to fit:
+# AVX-512 has 32 registers of 16 floats, AVX2 16 registers of 8, and Arm 32 registers of 4.
+LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+ROWS = 6
+
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(ir.IntType(32), LANES)
+VECTOR = type("Vector", (types.Type,), {})("Vector")
+register_model(type(VECTOR))(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Where row args[1] of the matrix args[0] begins."""
+    kind, zero = signature.args[0], context.get_constant(types.intp, 0)
+    matrix = context.make_array(kind)(context, builder, args[0])
+    return cgutils.get_item_pointer(context, builder, kind, matrix, [args[1], zero])
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def load(_: Any, matrix: Any, row: Any) -> Any:
+    """The first LANES numbers of matrix[row], as float32. A uint16 matrix holds bfloat16.
+
+    A bfloat16 is the upper half of a float32, so widening it is a shift, and loses nothing.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stored = FLOATS if matrix.dtype == types.float32 else ir.VectorType(ir.IntType(16), LANES)
+        pointer = builder.bitcast(address(context, builder, signature, args), stored.as_pointer())
+        value = builder.load(pointer, align=2)
+        if stored is FLOATS:
+            return value
+        return builder.bitcast(builder.shl(builder.zext(value, INTS), INTS([16] * LANES)), FLOATS)
+
+    return VECTOR(matrix, types.intp), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def store(_: Any, matrix: Any, row: Any, vector: Any) -> Any:
+    """Write the vector to the first LANES numbers of matrix[row]."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = builder.bitcast(address(context, builder, signature, args), FLOATS.as_pointer())
+        builder.store(args[2], pointer, align=4)
+
+    return types.void(matrix, types.intp, VECTOR), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def multiply_add(_: Any, number: Any, vector: Any, total: Any) -> Any:
+    """number * vector + total."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.insert_element(FLOATS(None), args[0], ir.IntType(32)(0))
+        spread = builder.shuffle_vector(first, first, INTS(None))
+        product = builder.fmul(spread, args[1], flags=["contract"])
+        return builder.fadd(product, args[2], flags=["contract"])
+
+    return VECTOR(types.float32, VECTOR, VECTOR), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def registers(_: Any) -> Any:
+    """Room for ROWS vectors, which stay in registers if every index is known when compiling."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, FLOATS, size=ROWS)
+
+    return types.CPointer(VECTOR)(), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, matrix: Any, row: Any) -> Any:
+    """Start fetching matrix[row] from memory, without waiting. A row past the end does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [start.type, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in range(0, LANES * matrix.dtype.bitwidth // 8, 64):  # each cache line
+            line = builder.gep(start, [int32(offset)])
+            builder.call(function, [line, int32(0), int32(3), int32(1)])  # read, keep, data
+
+    return types.void(matrix, types.intp), emit
+
+
+@inner
+def exp(x: Any) -> Any:
+    """e ** x in float32, for x up to 0. The C library's would keep a loop from becoming SIMD.
+
+    With x = n ln 2 + r, a short series gives e ** r, and 2 ** n is made by writing its exponent.
+    """
+    f = np.float32
+    bounded = max(x, f(-80))
+    n = np.floor(bounded * f(1.44269504) + f(0.5))
+    r = bounded - n * f(0.69314718)
+    series = f(1 / 24) + r * (f(1 / 120) + r * f(1 / 720))
+    series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * series)))
+    power = np.int32((np.int32(n) + 127) << 23).view(f)
+    return series * power if x > f(-80) else f(0)

@@ -1,0 +1,195 @@
+"""The generation loop. One step is schedule, run, update.
+
+The batch is made up afresh for every step (continuous batching). A request leaves the moment it is
+done, and one that arrives between two steps can take part in the next.
+"""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Generator
+
+from .chat import ChatTemplate
+from .checks import check_int
+from .detokenizer import Detokenizer
+from .engine_config import EngineConfig
+from .hub import find_model
+from .model_config import read_config
+from .outputs import CompletionOutput, RequestOutput
+from .plan import Plan
+from .prompts import Prompt, check_room, encode_prompt
+from .request import Request, Sample
+from .runner import Runner
+from .sampling_params import SamplingParams
+from .scheduler import Scheduler
+from .stats import Stats, StepTrace
+from .tokenizer import Tokenizer
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        folder = find_model(config.model, need_weights=config.load_format != "dummy")
+        self.config = config
+        self.tokenizer = Tokenizer.load(folder)
+        self.chat_template = ChatTemplate(folder, self.tokenizer.named_tokens)
+        self.model_config = read_config(folder)
+        self.max_model_len = config.length_limit(self.model_config.max_positions)
+        self.runner = Runner(config, folder)
+        self.scheduler = Scheduler(config, self.runner.max_kv_tokens)
+        self.requests: dict[str, list[Request]] = {}  # unfinished prompts, each with its n samples
+        self.closed = False
+        self.stats = Stats()
+        self.trace: list[StepTrace] = []
+
+    def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+        """Check a prompt and work out when its answer must end."""
+        if request_id in self.requests:
+            raise ValueError(f"request id {request_id!r} is already in use")
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"expected SamplingParams, got {params!r}")
+        check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
+        token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
+        check_room(len(token_ids), "max_model_len", self.max_model_len)
+        check_room(len(token_ids), "max_kv_tokens", self.scheduler.kv.capacity)
+        # Within this limit a request always fits once it has the cache to itself.
+        limit = min(self.max_model_len, self.scheduler.kv.capacity)
+        stop_token_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_token_ids |= self.model_config.eos_token_ids | self.tokenizer.eos_token_ids
+        request, *forks = [
+            Request(
+                request_id=request_id,
+                params=params,
+                prompt_token_ids=token_ids,
+                token_ids=list(token_ids),
+                stop_token_ids=stop_token_ids,
+                max_length=min(limit, len(token_ids) + (params.max_tokens or limit)),
+                seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+                detokenizer=Detokenizer(self.tokenizer, token_ids, params.stop or ()),
+                index=index,
+            )
+            for index in range(params.n)
+        ]
+        request.forks = forks
+        return request
+
+    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
+        self.enqueue(self.new_request(request_id, prompt, params))
+
+    def enqueue(self, request: Request) -> None:
+        if self.closed:
+            raise ValueError("this engine has been closed: make a new LLM")
+        self.scheduler.add(request)
+        self.requests[request.request_id] = [request, *request.forks]
+
+    def abort_request(self, request_id: str) -> None:
+        """Drop a request and free its memory. An unknown or finished id is ignored."""
+        samples = self.requests.pop(request_id, [])
+        # Until it has forked, the scheduler knows only the first sample.
+        for request in samples[:1] if samples and samples[0].forks else unfinished(samples):
+            self.scheduler.remove(request)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.requests)
+
+    def close(self) -> None:
+        """Drop all requests, free the model and the cache, and stop any worker processes."""
+        if not self.closed:
+            self.closed = True
+            self.requests.clear()
+            self.scheduler.restart([])
+            self.runner.close()
+
+    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+        """Yield these requests' answers as they grow. Closing the generator aborts what is left."""
+        if self.requests:
+            raise ValueError(
+                f"the engine has {len(self.requests)} unfinished requests, whose answers would be "
+                "lost: step() them to their end or abort them first"
+            )
+        try:
+            for request in requests:
+                self.enqueue(request)
+            while self.requests:
+                yield from self.step()
+        finally:
+            for request in requests:
+                self.abort_request(request.request_id)
+
+    def step(self) -> list[RequestOutput]:
+        """Make one forward call. Return the answer so far of each request that gained a token."""
+        if not self.requests:
+            return []
+        try:
+            started = time.perf_counter()
+            plan = self.scheduler.schedule()
+            samples = self.runner.run(plan)
+            return self._update(plan, samples, started)
+        except BaseException:
+            # Ctrl-C can land anywhere, and leave the cache half written. The tokens are still
+            # good, and everything else can be computed from them again.
+            self.requests = {i: group for i, group in self.requests.items() if unfinished(group)}
+            self.scheduler.restart([r for g in self.requests.values() for r in unfinished(g)])
+            raise
+
+    def _update(
+        self, plan: Plan, samples: list[tuple[Request, Sample]], started: float
+    ) -> list[RequestOutput]:
+        """Note what was computed, hand out the new tokens, and retire the requests that ended."""
+        for chunk in plan.chunks:
+            chunk.request.num_computed_tokens = chunk.end
+        gained = []
+        for request, sample in samples:
+            if request.finish_reason is None:  # it may have ended in the middle of its drafts
+                request.append(sample)
+                gained.append(request)
+        for chunk in plan.chunks:
+            if chunk.max_drafts:
+                self.scheduler.kv.roll_back(chunk)
+        self._record(plan, gained, started)
+        for chunk in plan.chunks:
+            if chunk.request.forks and chunk.request in gained:
+                self.scheduler.fork(chunk.request)
+            if chunk.request.finish_reason is not None:
+                self.scheduler.remove(chunk.request)
+        request_ids = dict.fromkeys(request.request_id for request in gained)
+        outputs = [self._output(self.requests[request_id]) for request_id in request_ids]
+        for output in outputs:
+            if output.finished:
+                del self.requests[output.request_id]
+        return outputs
+
+    def _record(self, plan: Plan, gained: list[Request], started: float) -> None:
+        kv, drafted = self.scheduler.kv, [chunk for chunk in plan.chunks if chunk.num_drafts]
+        step = StepTrace(
+            seconds=time.perf_counter() - started,
+            computed={chunk.request.name: len(chunk.token_ids) for chunk in plan.chunks},
+            generated=dict(Counter(request.name for request in gained)),
+            kv_used=kv.used_tokens(self.scheduler.running),
+            kv_reserved=kv.reserved_tokens,
+            preempted=[request.name for request in plan.preempted],
+            swapped_out=[request.name for request in plan.preempted if request.swap_blocks],
+            cached_tokens=plan.cached_tokens,
+            moves=plan.moves,
+            block_tables={request.name: list(request.blocks) for request in self.scheduler.running},
+            drafts={chunk.request.name: chunk.drafts for chunk in drafted},
+            accepted={chunk.request.name: chunk.count_accepted() for chunk in drafted},
+        )
+        self.stats.add_step(step)
+        if self.config.trace:
+            self.trace.append(step)
+
+    def _output(self, samples: list[Request]) -> RequestOutput:
+        first, completions = samples[0], [self._completion(request) for request in samples]
+        return RequestOutput(
+            first.request_id, first.prompt_token_ids, completions, first.num_cached_tokens
+        )
+
+    def _completion(self, request: Request) -> CompletionOutput:
+        text, token_ids = request.detokenizer.text, request.output_token_ids
+        logprobs = None if request.params.logprobs is None else list(request.logprobs)
+        return CompletionOutput(text, token_ids, request.finish_reason, logprobs, request.index)
+
+
+def unfinished(samples: list[Request]) -> list[Request]:
+    return [request for request in samples if request.finish_reason is None]

@@ -1,0 +1,92 @@
+"""The front door: prompts in, finished answers out."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from .chat import Message
+from .engine import Engine
+from .engine_config import EngineConfig
+from .outputs import RequestOutput
+from .prompts import Prompt
+from .sampling_params import SamplingParams
+
+
+class LLM:
+    def __init__(self, model: str | Path = "tiny", **options: Any) -> None:
+        """Load a model. The options are the fields of `EngineConfig`."""
+        self.engine = Engine(EngineConfig(model=model, **options))
+        self.tokenizer = self.engine.tokenizer
+        self.stats = self.engine.stats
+        self.trace = self.engine.trace
+        self._ids = map(str, itertools.count())
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answer every prompt, in order. One bad prompt refuses the call before any work starts."""
+        requests = [
+            self.engine.new_request(next(self._ids), prompt, params)
+            for prompt, params in pair_up(prompts, sampling_params)
+        ]
+        results = {}
+        with (
+            tqdm(total=len(requests), unit="prompt", leave=False, disable=not use_tqdm) as bar,
+            closing(self.engine.run(requests)) as progress,
+        ):
+            for result in progress:
+                if result.finished:
+                    results[result.request_id] = result
+                    bar.update()
+        return [results[request.request_id] for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them. By default an answer runs to its end."""
+        several = isinstance(messages, list) and messages and isinstance(messages[0], list)
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [self.encode_chat(chat, chat_template_kwargs) for chat in conversations]
+        return self.generate(prompts, sampling_params or SamplingParams(max_tokens=None), use_tqdm)
+
+    def encode_chat(
+        self, messages: Sequence[Message], chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """A conversation's prompt. The template writes its own BOS, so the tokenizer must not."""
+        text = self.engine.chat_template.render(messages, chat_template_kwargs)
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def pair_up(
+    prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None
+) -> list[tuple[Prompt, SamplingParams]]:
+    """Give each prompt its params: one set shared by all, or one each."""
+    if isinstance(prompts, str):
+        prompts = [prompts]
+    if not isinstance(prompts, Sequence):
+        raise ValueError(f"prompts must be a string or a list, got {type(prompts).__name__}")
+    if not isinstance(params, Sequence):
+        params = [SamplingParams() if params is None else params] * len(prompts)
+    if len(params) != len(prompts):
+        raise ValueError(f"got {len(prompts)} prompts but {len(params)} SamplingParams")
+    return list(zip(prompts, params, strict=True))
