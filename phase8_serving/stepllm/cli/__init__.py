@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import chat, generate, serve
+from . import bench, chat, generate, serve
 from .options import add_engine_flags
 
-COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
+COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench}
 
 
 class Parser(argparse.ArgumentParser):
