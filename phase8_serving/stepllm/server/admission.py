@@ -1,0 +1,95 @@
+"""From an HTTP request to the engine's requests. Whatever can be wrong with it shows up here.
+
+Cheap checks go first: count the characters before tokenizing, and the tokens before looking at
+each. This runs on a spare thread, and touches nothing that the engine's thread changes.
+"""
+
+from typing import Any
+
+from ..files import read_json
+from ..hub import find_model
+from ..llm import LLM
+from ..prompts import Prompt
+from ..request import Request
+from ..sampling_params import SamplingParams
+from .config import MAX_CHARS_PER_TOKEN, MAX_LOGPROBS
+from .errors import ApiError
+from .protocol import ChatRequest, CompletionRequest, Sampling
+
+Body = ChatRequest | CompletionRequest
+
+
+class Admission:
+    def __init__(self, llm: LLM) -> None:
+        self.engine = llm.engine
+        self.defaults = sampling_defaults(llm)
+        self.context = min(self.engine.max_model_len, self.engine.scheduler.kv.capacity)
+
+    def requests(self, reply_id: str, body: Body) -> list[Request]:
+        """One request for each prompt. One bad prompt refuses them all."""
+        field = "messages" if isinstance(body, ChatRequest) else "prompt"
+        try:
+            params = self._params(body)
+            prompts = [self._render(body)] if isinstance(body, ChatRequest) else body.prompts
+            token_ids = [self._encode(prompt, field) for prompt in prompts]
+            self._check_logprobs(params, token_ids)
+            return [
+                self.engine.new_request(f"{reply_id}/{place}", ids, params)
+                for place, ids in enumerate(token_ids)
+            ]
+        except ValueError as error:
+            raise ApiError(400, str(error), field) from None
+
+    def _params(self, body: Body) -> SamplingParams:
+        fields = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        if isinstance(body, ChatRequest):
+            if body.top_logprobs and not body.logprobs:
+                raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+            fields["logprobs"] = body.top_logprobs if body.logprobs else None
+            fields["max_tokens"] = body.max_completion_tokens or body.max_tokens  # None: no limit
+        else:
+            fields["logprobs"] = body.logprobs
+        return SamplingParams(**self.defaults | fields)
+
+    def _render(self, body: ChatRequest) -> str:
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
+        return self.engine.chat_template.render(messages, body.chat_template_kwargs)
+
+    def _encode(self, prompt: Prompt, field: str) -> Prompt:
+        if isinstance(prompt, str):
+            if len(prompt) > self.context * MAX_CHARS_PER_TOKEN:
+                raise self._too_long(f"{len(prompt)} characters", field)
+            # A chat template writes its own BOS.
+            prompt = self.engine.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
+        if len(prompt) >= self.context:
+            raise self._too_long(f"{len(prompt)} tokens", field)
+        return prompt
+
+    def _too_long(self, size: str, field: str) -> ApiError:
+        limit = "max_model_len" if self.context == self.engine.max_model_len else "max_kv_tokens"
+        message = f"a prompt of {size} leaves no room for an answer: {limit} is {self.context}"
+        return ApiError(400, message, field, "context_length_exceeded")
+
+    def _check_logprobs(self, params: SamplingParams, prompts: list[Prompt]) -> None:
+        if params.logprobs is None:
+            return
+        longest = params.max_tokens or self.context
+        tokens = params.n * sum(min(longest, self.context - len(prompt)) for prompt in prompts)
+        if (count := tokens * (1 + params.logprobs)) > MAX_LOGPROBS:
+            message = f"this could take {count} logprobs and the limit is {MAX_LOGPROBS}"
+            raise ApiError(400, f"{message}: lower max_tokens or n", "logprobs")
+
+
+def sampling_defaults(llm: LLM) -> dict[str, Any]:
+    """How the model's makers say that it should be sampled."""
+    path = find_model(llm.engine.config.model, need_weights=False) / "generation_config.json"
+    config = read_json(path)
+    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:  # now, rather than as a 400 for every client
+        raise ValueError(f"{path}: {error}") from None
+    return defaults

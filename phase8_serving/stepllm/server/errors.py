@@ -1,0 +1,69 @@
+"""Every failure leaves in OpenAI's shape. Its SDK retries a 5xx, so bad input is never one."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": TYPES.get(self.status, kind)}
+        return {"error": error | {"param": self.param, "code": self.code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        if self.status == 429:
+            headers = {"Retry-After": "1"}
+        # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
+        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+
+
+async def handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, RequestValidationError):
+        return explain(error).response()
+    if isinstance(error, HTTPException):  # no such route, or a body that the JSON parser gave up on
+        message = f"{request.method} {request.scope['path'][:100]}: {error.detail}"
+        if error.__cause__:
+            message += f": {error.__cause__}"
+        return ApiError(error.status_code, message).response(error.headers)
+    return ApiError(500, "the server has failed: see its log").response()
+
+
+def explain(error: RequestValidationError) -> ApiError:
+    """Pydantic complains once for each type that a field could have. Keep the nearest misses."""
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        reason = f"{first['ctx']['error']} at character {first['loc'][1]}"
+        return ApiError(400, f"the body is not valid JSON: {reason}")
+    if len(first["loc"]) < 2:
+        return ApiError(
+            400, "the body must be a JSON object, sent as Content-Type application/json"
+        )
+    field = first["loc"][1]
+    misses = [(path(e["loc"]), e["msg"]) for e in error.errors() if e["loc"][1] == field]
+    where = max((place for place, _ in misses), key=len)
+    reasons = dict.fromkeys(reason for place, reason in misses if place == where)
+    return ApiError(400, f"{where}: {', or '.join(reasons)}", field)
+
+
+def path(location: tuple[str | int, ...]) -> str:
+    """("body", "messages", 0, "content", "str") -> "messages.0.content": the types are left out."""
+    steps = [str(step)[:100] for step in location[1:]]
+    return ".".join(s for s in steps if s.replace("_", "").isalnum() and s not in SCALARS)
+
+
+SCALARS = "str", "int", "float", "bool"

@@ -1,0 +1,67 @@
+"""What `/metrics` reports. Each server has a registry of its own, so several can share a process."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..engine import Engine
+
+SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
+
+TOTALS = {  # fields of `Stats`
+    "forward_calls": "Steps of the engine",
+    "computed_tokens": "Tokens that went through the model",
+    "generated_tokens": "Tokens of answers",
+    "cached_tokens": "Tokens taken from the prefix cache",
+    "preemptions": "Evictions of a running answer",
+    "swap_outs": "Evictions that kept their cache",
+    "draft_tokens": "Speculative guesses that were checked",
+    "accepted_tokens": "Speculative guesses that became output",
+    "kv_used_sum": "Cache slots that held a token, summed over steps",
+    "kv_reserved_sum": "Cache slots that were reserved, summed over steps",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        self.prompt_tokens = Counter("stepllm_prompt_tokens", "Tokens queued", registry=registry)
+        self.requests = Counter(
+            "stepllm_requests", "Prompts that have ended", ["outcome"], registry=registry
+        )
+        for outcome in "finished", "aborted", "failed":
+            self.requests.labels(outcome)  # so that each is reported from the start, as 0
+        self._first = self._histogram("time_to_first_token", "From arrival to the first token")
+        self._gap = self._histogram("inter_token_latency", "Between steps that gave tokens")
+        self._total = self._histogram("e2e_request_latency", "From arrival to the last token")
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        name = f"stepllm_{name}_seconds"
+        return Histogram(name, meaning, buckets=SECONDS, registry=self.registry)
+
+    def observe_token(self, seconds: float, first: bool) -> None:
+        (self._first if first else self._gap).observe(seconds)
+
+    def observe_end(self, seconds: float) -> None:
+        self._total.observe(seconds)
+        self.requests.labels("finished").inc()
+
+    def collect(self) -> Iterator[Metric]:
+        """The engine counts for itself. Single numbers are safe to read in the middle of a step."""
+        scheduler, pool = self.engine.scheduler, self.engine.scheduler.kv.pool
+        used = len(pool.ref_counts)
+        for name, meaning, value in [
+            ("num_requests_running", "Answers in the batch", len(scheduler.running)),
+            ("num_requests_waiting", "Requests in the queue", len(scheduler.waiting)),
+            ("kv_blocks", "Blocks in the KV cache", pool.num_blocks),
+            ("kv_blocks_used", "Blocks that some request holds", used),
+            ("kv_cache_usage_ratio", "The share of blocks held", used / pool.num_blocks),
+            ("swap_blocks_used", "Blocks swapped out", len(scheduler.kv.swap_pool.ref_counts)),
+        ]:
+            yield GaugeMetricFamily(f"stepllm_{name}", meaning, value)
+        for name, meaning in TOTALS.items():
+            yield CounterMetricFamily(f"stepllm_{name}", meaning, getattr(self.engine.stats, name))

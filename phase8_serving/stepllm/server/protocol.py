@@ -1,0 +1,127 @@
+"""The requests that we accept: OpenAI's fields, and the extra ones that vLLM has.
+
+A field is honoured or refused. Only those that cannot change the answer are ever ignored.
+"""
+
+import reprlib
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from .config import MAX_ANSWERS, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
+from .errors import ApiError
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # one error is enough, even from a million items
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+TokenIds = Items[Annotated[int, Field(ge=0)]]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    IGNORED: ClassVar[set[str]] = set()  # no value of these changes the answer
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # not supported, but these values ask for nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def keep_what_matters(cls, data: Any) -> Any:
+        """A null means "not set". So does a neutral value, which many clients always send."""
+        if not isinstance(data, dict):
+            return data
+        kept, known = {}, cls.model_fields
+        for name, value in data.items():
+            if value is None or name in cls.IGNORED or value in cls.NEUTRAL.get(name, ()):
+                continue
+            if name not in known:
+                message = f"{reprlib.repr(name)} is not supported, got {reprlib.repr(value)}"
+                raise ApiError(400, message, name[:100], "unsupported_parameter")
+            kept[name] = value
+        return kept
+
+
+class StreamOptions(Fields):
+    IGNORED = {"include_obfuscation"}
+    NEUTRAL = {"continuous_usage_stats": [False]}
+
+    include_usage: bool = False
+
+
+class Sampling(Fields):
+    """The fields that go into `SamplingParams` as they are. Unset ones take the model's default."""
+
+    max_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: StopString | Annotated[Items[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=256)] = []
+    ignore_eos: bool = False
+
+
+class Generation(Sampling):
+    IGNORED = {"user", "safety_identifier", "metadata", "store", "service_tier"}
+    IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    NEUTRAL = {"logit_bias": [{}], "echo": [False], "best_of": [1], "min_tokens": [0]}
+    NEUTRAL |= {"skip_special_tokens": [True]}
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class CompletionRequest(Generation):
+    NEUTRAL = Generation.NEUTRAL | {"suffix": [""]}
+
+    prompt: str | Items[str] | TokenIds | Items[TokenIds]
+    logprobs: Alternatives | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is a text or a list of token ids."""
+        several = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
+        return list(self.prompt) if several else [self.prompt]
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Fields):
+    # Clients send our own answers back as history, with whatever their SDK has added.
+    NEUTRAL = {"tool_calls": [[]], "annotations": [[]]}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Annotated[Items[TextPart], Field(max_length=256)]
+    name: str | None = None
+    reasoning_content: str | None = None
+
+
+class ChatRequest(Generation):
+    IGNORED = Generation.IGNORED | {"parallel_tool_calls"}
+    NEUTRAL = Generation.NEUTRAL | {
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+    }
+
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    max_completion_tokens: Count | None = None  # the newer name of max_tokens, and the stronger
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: Annotated[dict[str, Any], Field(max_length=64)] = {}
