@@ -80,7 +80,7 @@ class Run:
 
     @property
     def throughput(self) -> float:
-        """Output tokens per second, prefill included. Tokens beyond those asked for earn nothing."""
+        """Output tokens per second, prefill included. Extra tokens earn nothing."""
         return sum(timing.max_tokens for timing in self.completed) / self.seconds
 
     @property
