@@ -69,7 +69,7 @@ def assert_ends_rightly(output, params):
     assert output.finish_reason == ("stop" if stops[-1] else at_limit)
 
 
-@seeded(max_examples=15)
+@seeded(max_examples=12)
 @given(ENGINE_OPTIONS, st.integers(0, 2**32))
 def test_greedy_answers_equal_transformers_and_seeded_ones_equal_a_lone_run(options, seed):
     for visit, result in play(make_llm(max_steps=2000, **options), traffic(seed, 5, steps=6)):

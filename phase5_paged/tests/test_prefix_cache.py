@@ -167,3 +167,12 @@ def test_request_preempted_in_its_prefill_resumes_after_its_own_written_blocks()
     work = [step.computed["b"] for step in llm.trace if "b" in step.computed]
     assert work == [3, 5, 6, 6, 6, 1]  # 8 tokens before, and only the other 19 after
     assert llm.stats.cached_tokens == 8
+
+
+def test_victim_that_would_fit_again_thanks_to_hits_still_waits_for_the_next_step():
+    llm = scripted_llm(block_size=4, max_kv_tokens=16)
+    for name in "ab":
+        llm.engine.add_request(name, A + B, exactly(3))
+    drain(llm)
+    assert (llm.trace[1].preempted, llm.trace[1].computed) == (["b"], {"a": 1})
+    assert llm.trace[2].computed == {"a": 1, "b": 1}

@@ -45,6 +45,15 @@ def test_swap_in_restores_the_blocks_in_order():
     assert (len(request.blocks), request.swap_blocks, request.num_computed_tokens) == (3, [], 8)
 
 
+def test_blocks_that_come_back_are_in_the_prefix_cache_again():
+    kv = manager(4, preemption_mode="swap")
+    request = computed(kv, random_ids(9))
+    assert kv.swap_out(request, new_plan())
+    kv.free(computed(kv, random_ids(15, seed=1)))  # This overwrites the whole pool.
+    assert kv.admit(request, new_plan())
+    assert computed(kv, random_ids(9)).blocks[:2] == request.blocks[:2]
+
+
 def test_swap_out_that_does_not_fit_changes_nothing():
     kv, plan = manager(4, preemption_mode="swap", max_swap_tokens=8), new_plan()
     request = computed(kv, random_ids(9))

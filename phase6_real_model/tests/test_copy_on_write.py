@@ -74,6 +74,18 @@ def test_samples_compute_and_store_their_prompt_once_and_each_reads_its_own_toke
     assert_no_memory_held(llm)
 
 
+def test_slots_are_kept_for_samples_that_have_not_forked_yet():
+    llm = scripted_llm(max_num_seqs=3)
+    llm.engine.add_request("a", random_ids(5), exactly(2, n=3))
+    llm.engine.add_request("b", random_ids(4), exactly(1))
+    drain(llm)
+    assert [step.computed for step in llm.trace] == [
+        {"a": 5},
+        {"a": 1, "a/1": 1, "a/2": 1},
+        {"b": 4},
+    ]
+
+
 def test_samples_differ_and_the_first_is_that_of_n_equal_to_one():
     four = samples(make_llm(), 4)
     assert len(set(four)) == 4

@@ -47,6 +47,12 @@ def test_random_checkpoint_equals_transformers(tmp_path, settings):
     assert_same_model(tmp_path, save_random(tmp_path, "gpt2", **settings))
 
 
+def test_mlp_has_the_approximate_gelu_that_gpt2_was_trained_with(tmp_path):
+    reference, x = save_random(tmp_path, "gpt2"), random_tensor(5, 64)
+    expected = reference.transformer.h[0].mlp(x)
+    assert_close(load_model(tmp_path).layers[0].mlp(x), expected, atol=5e-5, rtol=0)
+
+
 def test_answer_ends_at_the_last_learned_position(tmp_path):
     reference = save_random(tmp_path, "gpt2")
     (result,) = make_llm(tmp_path).generate([random_ids(125)], exactly(10), use_tqdm=False)
