@@ -22,7 +22,10 @@ from .stories import END, START, document
 VOCAB_SIZE = 768
 MAX_POSITIONS = 1024
 SIZES = {"tiny": (4, 128), "draft": (2, 64)}  # layers, hidden size
-STEPS = 1500
+STEPS = 1200
+# Rows and tokens per row, taken in turn. Short rows hold many requests, and so teach the model to
+# follow them. Middling ones hold whole stories, and the long one teaches the far positions.
+BATCH_SHAPES = [(32, 40), (6, 256), (16, 80), (6, 256)] * 2 + [(1, MAX_POSITIONS)]
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -89,8 +92,7 @@ def fit(model: Llama, tokenizer: Tokenizer, steps: int, seed: int) -> None:
     ]
     has_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     for step in (progress := trange(steps, desc="Training", unit="step")):
-        # Short rows are cheap. The occasional long one teaches the far positions.
-        rows, length = (1, MAX_POSITIONS) if step % 8 == 7 else (6, 256)
+        rows, length = BATCH_SHAPES[step % len(BATCH_SHAPES)]
         batch = torch.tensor([packed_row(rng, tokenizer, length + 1) for _ in range(rows)])
         with torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16):
             logits: Tensor = model(batch[:, :-1])  # [rows, length, vocab]
