@@ -3,6 +3,7 @@
 Nothing is downloaded: the build and the installed copy use this environment's dependencies.
 """
 
+import ast
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import tomllib
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -102,6 +104,21 @@ def test_the_wheel_holds_the_last_engine_and_nothing_else(source, wheel):
         shipped = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
     assert shipped == files
     assert {Path("stepllm/py.typed"), Path("stepllm/tiny/model.safetensors")} <= shipped
+
+
+def test_everything_that_the_engine_imports_is_a_declared_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    wanted = sum(project["optional-dependencies"].values(), project["dependencies"])
+    declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in wanted}
+    declared |= {"llvmlite", "starlette", "triton"}  # these come with numba, fastapi and torch
+    imported = set()
+    for path in (ROOT / "phase8_serving" / "stepllm").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                imported.add(node.module)
+    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names <= declared
 
 
 # The default backend compiles kernels, which is slow, so only one of the two uses it.

@@ -158,6 +158,7 @@ def test_a_bad_file_is_refused_with_its_line(name, content, cause, stepllm, tmp_
         ("generate --prompt a --max-tokens many", "--max-tokens: invalid int"),
         ("generate --prompt a --temperature nan", "temperature must be"),
         ("generate --prompt a --logprobs 2", "needs --json"),
+        (f"chat --max-kv-tokens {10**14}", "memory"),
         ("chat --block-size 0", "block_size must be"),
         ("chat --chat-template-kwargs no", "not a JSON object"),
         ("serve --port 70000", "from 0 to 65535"),

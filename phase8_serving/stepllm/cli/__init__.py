@@ -48,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `stepllm generate ... | head`; Python flushes again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:  # the last is PyTorch's
+        if sys.flags.dev_mode:  # PYTHONDEVMODE=1 asks for the traceback
+            raise
         cause = " ".join(str(error).splitlines()) or type(error).__name__
         print(f"stepllm {args.command}: error: {cause}", file=sys.stderr)
         return 1

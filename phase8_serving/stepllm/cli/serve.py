@@ -12,10 +12,10 @@ SERVER_FLAGS = "host", "port", "api_key", "served_model_name", "max_body_bytes",
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", help="the address to listen on (default: 127.0.0.1, this machine only)")
-    add("--port", type=int, metavar="N", help="0 picks a free one")
+    add("--port", type=int, metavar="N", help="0 picks a free one (default: 8000)")
     add(
         "--api-key",
-        default=os.environ.get("STEPLLM_API_KEY") or None,
+        default=os.environ.get("STEPLLM_API_KEY"),
         metavar="KEY",
         help="the bearer token that clients must send (default: $STEPLLM_API_KEY, or none)",
     )
@@ -30,6 +30,6 @@ def run(args: argparse.Namespace) -> None:
     options = {name: value for name in SERVER_FLAGS if (value := getattr(args, name)) is not None}
     check_int("--port", options.get("port", 0), 0, 65535)
     if args.api_key == "":  # most likely a shell variable that was not set
-        raise ValueError("--api-key is empty: give a key, or leave the flag out")
+        raise ValueError("STEPLLM_API_KEY or --api-key is empty: give a key, or leave it out")
     with open_llm(args) as llm:
         serve(llm, **options)
