@@ -1,0 +1,71 @@
+"""The fastest that this machine could run a workload: its roofline."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from phase8_serving.stepllm.cpu.jit import use_torch_threads
+from phase8_serving.stepllm.cpu.linear import linear, pack
+from phase8_serving.stepllm.loader import empty_model
+from phase8_serving.stepllm.model_config import read_config
+
+
+@dataclass(frozen=True)
+class Rates:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def fastest(work: Callable[[], object], repeats: int = 5) -> float:
+    """The shortest of several runs, in seconds: noise only ever adds time."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def measure_rates() -> Rates:
+    """The best of PyTorch, NumPy and our own kernel, so that no slow library flatters us."""
+    use_torch_threads()
+    big = torch.ones(2**16, 2**11)  # 512 MiB, far more than any CPU's cache
+    packed, row = pack(big), big[:1].numpy()
+    read = min(fastest(big.sum), fastest(lambda: linear(row, packed)))
+    x, weight = torch.rand(1536, 768), torch.rand(3072, 768)
+    panels = pack(weight.bfloat16())
+    product = min(
+        fastest(lambda: x @ weight.T),
+        fastest(lambda: linear(x.numpy(), panels), 10),
+        fastest(lambda: x.numpy() @ weight.numpy().T),
+    )
+    return Rates(big.nbytes / read, 2 * len(x) * weight.numel() / product)
+
+
+def shortest_time(
+    folder: Path, prompts: list[list[int]], output_lengths: list[int], rates: Rates
+) -> float:
+    """The time for the arithmetic or for reading the weights, whichever is longer.
+
+    A prefix that several prompts share counts once. The weights are read once for each token of
+    the longest answer, in the precision in which they are stored.
+    """
+    config = read_config(folder)
+    layers = sum(p.numel() for p in empty_model(config).layers.parameters())
+    head = config.vocab_size * config.hidden_size
+    positions: list[int] = []  # of every token that has to be computed
+    trie: dict[int, dict] = {}  # type: ignore[type-arg]
+    for prompt, length in zip(prompts, output_lengths, strict=True):
+        node = trie
+        for position, token_id in enumerate(prompt):
+            if token_id not in node:
+                positions.append(position)
+            node = node.setdefault(token_id, {})
+        positions += range(len(prompt), len(prompt) + length - 1)
+    per_key = 4 * config.num_layers * config.num_heads * config.head_dim
+    flops = sum(2 * layers + per_key * (p + 1) for p in positions) + 2 * head * sum(output_lengths)
+    read = max(output_lengths) * (layers + head) * config.dtype.itemsize
+    return max(flops / rates.flops_per_second, read / rates.bytes_per_second)
