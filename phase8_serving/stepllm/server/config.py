@@ -8,7 +8,8 @@ MAX_BODY_BYTES = 2 * 2**20
 MAX_QUEUE = 1024
 
 MAX_ANSWERS = 256  # in one request: its prompts times n
-MAX_MESSAGES = 2048
+MAX_MESSAGES = 1024
+MAX_PARTS = 32  # of one message's content
 MAX_STOP_STRINGS = 16  # each is searched for after every token
 MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20

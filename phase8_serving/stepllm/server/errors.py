@@ -55,15 +55,13 @@ def explain(error: RequestValidationError) -> ApiError:
         )
     field = first["loc"][1]
     misses = [(path(e["loc"]), e["msg"]) for e in error.errors() if e["loc"][1] == field]
-    where = max((place for place, _ in misses), key=len)
+    # The type that got deepest into the value, and then furthest along it, is the one meant.
+    where = max((p for p, _ in misses), key=lambda p: (len(p), [s for s in p if type(s) is int]))
     reasons = dict.fromkeys(reason for place, reason in misses if place == where)
-    return ApiError(400, f"{where}: {', or '.join(reasons)}", field)
+    return ApiError(400, f"{'.'.join(map(str, where))[:200]}: {', or '.join(reasons)}", field)
 
 
-def path(location: tuple[str | int, ...]) -> str:
-    """("body", "messages", 0, "content", "str") -> "messages.0.content": the types are left out."""
-    steps = [str(step)[:100] for step in location[1:]]
-    return ".".join(s for s in steps if s.replace("_", "").isalnum() and s not in SCALARS)
-
-
-SCALARS = "str", "int", "float", "bool"
+def path(location: tuple[str | int, ...]) -> list[str | int]:
+    """Where in the body an error is. Pydantic also lists the types it tried, such as list[str]."""
+    steps = [step for step in location[1:] if step not in ("str", "int", "float", "bool")]
+    return [step for step in steps if isinstance(step, int) or step.isidentifier()]

@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Each server has a registry of its own, so several can share a process."""
+"""What `/metrics` reports. Each server has its own registry, so several can share a process."""
 
 from collections.abc import Iterator
 

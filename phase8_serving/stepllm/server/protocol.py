@@ -8,7 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from .config import MAX_ANSWERS, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
+from .config import (
+    MAX_ANSWERS,
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_TOP_LOGPROBS,
+)
 from .errors import ApiError
 
 T = TypeVar("T")
@@ -18,6 +25,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Scalar = bool | int | float | str | None  # nothing that a template could loop over for long
 TokenIds = Items[Annotated[int, Field(ge=0)]]
 
 
@@ -103,7 +111,7 @@ class Message(Fields):
     NEUTRAL = {"tool_calls": [[]], "annotations": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[Items[TextPart], Field(max_length=256)]
+    content: str | Annotated[Items[TextPart], Field(max_length=MAX_PARTS)]
     name: str | None = None
     reasoning_content: str | None = None
 
@@ -124,4 +132,4 @@ class ChatRequest(Generation):
     max_completion_tokens: Count | None = None  # the newer name of max_tokens, and the stronger
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    chat_template_kwargs: Annotated[dict[str, Any], Field(max_length=64)] = {}
+    chat_template_kwargs: Annotated[dict[str, Scalar], Field(max_length=64)] = {}

@@ -109,7 +109,7 @@ class WebServer(uvicorn.Server):
         dropping.cancel()
 
     async def _drop_stragglers(self) -> None:
-        """Wait for as long as the engine has work, but not for a client that has stopped reading."""
+        """Wait while the engine has work, but not for a client that has stopped reading."""
         last_busy = time.monotonic()
         while not self.hurry and time.monotonic() - last_busy < GRACE_SECONDS:
             await asyncio.sleep(0.1)
