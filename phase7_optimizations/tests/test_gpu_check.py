@@ -1,0 +1,38 @@
+"""`make gpu-check`, at a size that a CPU can run."""
+
+import json
+import time
+
+from .. import gpu_check
+
+
+def test_a_small_run_tests_measures_and_writes_its_report(tmp_path):
+    out = tmp_path / "report.json"
+    assert gpu_check.check(small=True, out=out), out.read_text(encoding="utf-8")
+    report = json.loads(out.read_text(encoding="utf-8"))
+    jobs = report["jobs"]
+    assert report["format_version"] == 1 and " passed" in jobs["tests"]["log"]
+    for name, (requests, _) in gpu_check.workloads(small=True).items():
+        assert jobs["machine"]["limit_tokens_per_second"][name] > 0
+        for job in "reference eager", "transformers":
+            assert jobs[job][name]["tokens"] == sum(count for _, count in requests)
+
+
+def test_a_job_is_stopped_at_its_deadline_and_the_last_is_within_8_minutes(tmp_path):
+    assert gpu_check.run_job("machine", tmp_path, True, time.time())["status"] == "timed out"
+    assert sum(gpu_check.SECONDS.values()) < 8 * 60
+
+
+def test_a_run_that_was_cut_short_gives_no_ratio():
+    def run(rate, complete=True):
+        return {"tokens_per_second": rate, "complete": complete}
+
+    jobs = {
+        "triton graphs": {"single": run(10), "offline": run(90)},
+        "triton eager": {"single": run(4)},
+        "transformers": {"offline": run(9, complete=False)},
+    }
+    assert gpu_check.ratios(jobs) == {
+        "graphs_over_eager": {"value": 2.5, "target": 3, "met": False},
+        "engine_over_transformers": {"value": None, "target": 5, "met": None},
+    }
