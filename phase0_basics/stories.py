@@ -56,8 +56,8 @@ PLOTS = [  # from short to long
     "until the sun went down. Then they [ate some {food}|sang a song|looked at the stars]. "
     '"Will you come back?" asked {name}. "Yes, every day," said the {friend}. And the {hero} was '
     "never [sad|alone] again.",
-    "A big [storm|wind] came to the {home}. The sky was dark, and the rain was cold. {name} {moved} "
-    "to the {place} to hide. There sat a [little|sad|wet] {friend}. "
+    "A big [storm|wind] came to the {home}. The sky was dark, and the rain was cold. {name} "
+    "{moved} to the {place} to hide. There sat a [little|sad|wet] {friend}. "
     '"I can not find my way home," said the {friend}. "Stay with me," said {name}. "I will help '
     'you." They [ate some {food}|told stories|sang songs] until the rain was gone. In the morning, '
     "the sun came out, and the sky was blue. The {hero} took the {friend} all the way home, and "
@@ -72,13 +72,15 @@ PLOTS = [  # from short to long
     "together and [ate some {food}|sang a song|fell asleep]. [The end.|It was a good day.]",
     "{name} loved to play with a {colour} {thing}. But one [day|morning|night], the {thing} was "
     "gone! The {hero} looked all over the {home}, but it was not there. So {name} {moved} to the "
-    '{place} and met a {friend}. "Have you seen my {thing}?" asked {name}. "No," said the {friend}, '
-    '"but I will help you look." They looked up, and they looked down. They asked the [sun|wind], '
-    "and they asked the [moon|stars]. Soon it was dark, and the {hero} was very [sad|cold]. "
+    '{place} and met a {friend}. "Have you seen my {thing}?" asked {name}. "No," said the '
+    '{friend}, "but I will help you look." They looked up, and they looked down. They asked the '
+    "[sun|wind], and they asked the [moon|stars]. Soon it was dark, and the {hero} was very "
+    "[sad|cold]. "
     '"We will never find it," said {name}. "Let us go home and eat," said the {friend}. So they '
     "took the long way back to the {home}. When they sat down, they saw something {colour} under "
-    'the {food}. It was the {thing}! "It was here all the time," laughed {name}. "I lost a {thing}, '
-    'but I found a friend." They played together until they fell asleep. [The end.|Good night! 🌙]',
+    'the {food}. It was the {thing}! "It was here all the time," laughed {name}. "I lost a '
+    '{thing}, but I found a friend." They played together until they fell asleep. '
+    "[The end.|Good night! 🌙]",
 ]
 REQUESTS = [
     "Tell me a {}story",
