@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 import matplotlib
+from cycler import cycler
 from IPython.display import Markdown
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -31,7 +32,7 @@ def use_style() -> None:
             "figure.figsize": (8, 3.2),
             "figure.dpi": 90,
             "figure.constrained_layout.use": True,
-            "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+            "axes.prop_cycle": cycler(color=COLOURS),
             "axes.spines.top": False,
             "axes.spines.right": False,
             "axes.titlesize": 11,

@@ -9,7 +9,7 @@ from .rungs import Result
 
 def draw(results: list[Result], path: Path) -> None:
     figure = Figure(figsize=(10, 1.2 + 0.3 * len(results)), layout="constrained")
-    panels = {
+    panels: dict[str, tuple[str, list[float]]] = {
         "tokens generated a second": ("#0072B2", [r.tokens_per_second for r in results]),
         "tokens computed": ("#E69F00", [r.computed_tokens for r in results]),
         "forward calls": ("#E69F00", [r.forward_calls for r in results]),

@@ -5,6 +5,7 @@ key and value, and can read the rest from here. They live in one pool of equal b
 once and shared by all requests. A second pool holds the blocks of requests that are swapped out.
 """
 
+import math
 from itertools import pairwise
 
 import torch
@@ -21,9 +22,8 @@ class KVCache:
         self, config: ModelConfig, block_size: int, num_blocks: int, num_swap_blocks: int
     ) -> None:
         block = (block_size, config.num_heads, config.head_dim)
-        # Left uninitialised: no slot is used before it is written, and untouched pages are free.
-        self.pool = torch.empty(config.num_layers, 2, num_blocks, *block)
-        self.swap_pool = torch.empty(num_swap_blocks, config.num_layers, 2, *block)
+        self.pool = reserve("max_kv_tokens", config.num_layers, 2, num_blocks, *block)
+        self.swap_pool = reserve("max_swap_tokens", num_swap_blocks, config.num_layers, 2, *block)
         self.layers = [(keys, values) for keys, values in self.pool]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
@@ -49,6 +49,15 @@ class KVCache:
             self.pool[:, :, block].copy_(self.swap_pool[swap_block])
         for source, target in moves.copy:
             self.pool[:, :, target].copy_(self.pool[:, :, source])
+
+
+def reserve(option: str, *shape: int) -> Tensor:
+    """Left uninitialised: no slot is used before it is written, and untouched pages are free."""
+    try:
+        return torch.empty(shape)
+    except RuntimeError as error:
+        count = math.prod(shape)
+        raise ValueError(f"no memory for a pool of {count:,} numbers: lower {option}") from error
 
 
 def gather(blocks: Tensor, table: Tensor, length: int) -> Tensor:

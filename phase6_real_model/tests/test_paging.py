@@ -85,3 +85,9 @@ def test_mixed_workload_uses_at_least_nine_tenths_of_what_it_reserves():
 def test_pool_without_a_whole_block_is_refused(name, value):
     with pytest.raises(ValueError, match=f"{name}.*got {value}"):
         make_llm(**{name: value})
+
+
+@pytest.mark.parametrize("option", ["max_kv_tokens", "max_swap_tokens"])
+def test_a_pool_larger_than_any_memory_is_refused_by_name(option):
+    with pytest.raises(ValueError, match=f"no memory.*{option}"):
+        make_llm(preemption_mode="swap", **{option: 10**14})

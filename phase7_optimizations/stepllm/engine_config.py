@@ -16,11 +16,11 @@ class EngineConfig:
     max_model_len: int | None = None  # prompt and answer together; None: all the model can take
     max_num_batched_tokens: int = 512  # tokens in one step; a longer prompt is split into chunks
     max_kv_tokens: int | None = (
-        None  # the cache that all requests share; None: what is needed and fits
+        None  # the cache, rounded down to whole blocks; None: what is needed and fits
     )
     block_size: int = 16  # tokens in a block of the cache
-    enable_prefix_caching: bool = True
-    preemption_mode: str = "recompute"  # or "swap": what becomes of an evicted request's cache
+    enable_prefix_caching: bool = True  # reuse blocks that another request has computed
+    preemption_mode: str = "recompute"  # or "swap", to keep an evicted request's cache
     max_swap_tokens: int | None = None  # the size of the swap pool; None: that of the cache
     device: str = "auto"  # "cpu" or "cuda"; "auto" takes a GPU if there is one
     dtype: str = "auto"  # of the arithmetic; "auto": float32 on a CPU, the checkpoint's on a GPU
