@@ -1,0 +1,92 @@
+"""A submission's marks: as text, as Gradescope's results.json, and as a row of a spreadsheet."""
+
+import csv
+import json
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Mark:
+    name: str
+    score: int
+    max_score: int
+    output: str
+
+
+@dataclass
+class Report:
+    submission: str
+    assignment: str = ""  # empty if the submission could not be read
+    marks: list[Mark] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def score(self) -> int:
+        return sum(mark.score for mark in self.marks)
+
+    @property
+    def max_score(self) -> int:
+        return sum(mark.max_score for mark in self.marks)
+
+
+def as_text(report: Report) -> str:
+    total = f"{report.assignment}: {report.score}/{report.max_score}"
+    lines = [f"{report.submission}: {total if report.assignment else 'not graded'}"]
+    lines += [f"  note: {note}" for note in report.notes]
+    for mark in report.marks:
+        lines.append(f"  {mark.score:3}/{mark.max_score:<3} {mark.name}")
+        if mark.score < mark.max_score:
+            lines.append(textwrap.indent(mark.output, " " * 10))
+    return CONTROL.sub("?", "\n".join(lines))  # a student's error message must not steer a terminal
+
+
+def write_json(path: Path, reports: Sequence[Report], seed: int) -> None:
+    """One submission gives Gradescope's format, and a class a list of the same."""
+    results: list[dict[str, Any]] = [
+        {
+            "score": report.score,
+            "output": "\n".join(report.notes),
+            "output_format": "text",
+            "test_output_format": "text",
+            "tests": [asdict(mark) for mark in report.marks],
+            "extra_data": {
+                "format_version": FORMAT_VERSION,
+                "submission": report.submission,
+                "assignment": report.assignment,
+                "max_score": report.max_score,
+                "seed": seed,
+            },
+        }
+        for report in reports
+    ]
+    whole = {"format_version": FORMAT_VERSION, "submissions": results}
+    text = json.dumps(results[0] if len(results) == 1 else whole, indent=2)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, reports: Sequence[Report]) -> None:
+    names = list(dict.fromkeys(mark.name for report in reports for mark in report.marks))
+    # The byte-order mark is how Excel knows that the names are UTF-8.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        head = ["submission", "assignment", "score", "max_score"]
+        writer.writerow([*head, *names, "notes", "format_version"])
+        for report in reports:
+            scores = {mark.name: mark.score for mark in report.marks}
+            total = [cell(report.submission), report.assignment, report.score, report.max_score]
+            notes = cell("; ".join(report.notes))
+            writer.writerow([*total, *(scores.get(n, "") for n in names), notes, FORMAT_VERSION])
+
+
+def cell(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    text = CONTROL.sub("?", text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,122 @@
+"""Run some tests on an engine, in a process with limits on time and memory. This is no sandbox."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import psutil
+
+from ..homework.starter import write_files
+from . import child
+
+FILE_TIME = 1_700_000_000
+IMPORT_SECONDS = 20  # allowed on top, where each run has to import torch itself
+WAIT_FACTOR = (
+    4  # the limit is on CPU time, which a busy machine does not inflate; this is for hangs
+)
+
+
+@dataclass(frozen=True)
+class Runner:
+    scratch: Path
+    seed: int = 0
+    memory_mib: int = 4096
+    time_scale: float = 1
+    fork: bool = sys.platform == "linux"  # macOS has fork, but its system libraries forbid it
+
+    def run(
+        self,
+        files: Mapping[str, bytes],
+        tests: Sequence[str],
+        cpu_seconds: float,
+        hidden: Sequence[str] = (),
+    ) -> str | None:
+        """Return None if every one of the tests passed, and otherwise the first thing wrong."""
+        folder, result = self.scratch.resolve() / "work", self.scratch.resolve() / "result.json"
+        self._lay_out(folder, files)
+        result.unlink(missing_ok=True)
+        tests = [f"tests/{test}" for test in tests]
+        arguments = folder, tests, list(hidden), self.seed, result
+        cpu_seconds *= self.time_scale
+        process: BaseProcess
+        if self.fork:
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload([f"{__package__}.warm", child.__name__])
+            process = context.Process(target=child.main, args=arguments)
+        else:
+            process = multiprocessing.get_context("spawn").Process(
+                target=child.main, args=arguments
+            )
+            cpu_seconds += IMPORT_SECONDS
+        process.start()
+        if overrun := self._watch(process, cpu_seconds):
+            return overrun
+        try:
+            report = json.loads(result.read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            return f"the process ended (exit code {process.exitcode}) before the tests did"
+        if report["failure"]:
+            return str(report["failure"])
+        for test in tests:
+            cases = [
+                passed
+                for name, passed in report["passed"].items()
+                if name == test or name.startswith((f"{test}[", f"{test}::"))
+            ]
+            if not cases or not all(cases):
+                return f"{test} did not run to its end"
+        return None
+
+    def _lay_out(self, folder: Path, files: Mapping[str, bytes]) -> None:
+        """Numba finds compiled kernels by path, file time and content, so keep the first two.
+
+        Nothing else survives from the run before.
+        """
+        kernels = {
+            path.relative_to(folder).as_posix(): path.read_bytes()
+            for path in folder.rglob("__pycache__/*.nb[ic]")
+        }
+        if folder.exists():
+            shutil.rmtree(folder)
+        write_files(folder, {**kernels, **files})
+        for name in files:
+            os.utime(folder / name, (FILE_TIME, FILE_TIME))
+
+    def _watch(self, process: BaseProcess, cpu_seconds: float) -> str | None:
+        """Wait for the process, or stop it and say why. Whatever it started ends with it."""
+        deadline = time.monotonic() + WAIT_FACTOR * cpu_seconds
+        family: list[psutil.Process] = []
+        used: dict[int, float] = {}
+        try:
+            while process.is_alive():
+                memory = 0
+                with suppress(psutil.Error):
+                    parent = psutil.Process(process.pid)
+                    family = [parent, *parent.children(recursive=True)]
+                    for member in family:
+                        used[member.pid] = sum(member.cpu_times()[:2])
+                        memory += member.memory_info().rss
+                if memory > self.memory_mib * 2**20:
+                    return f"stopped at the memory limit of {self.memory_mib} MiB"
+                if sum(used.values()) > cpu_seconds or time.monotonic() > deadline:
+                    return f"stopped at the time limit ({cpu_seconds:g} s of CPU): an endless loop?"
+                process.join(0.1)
+            return None
+        finally:
+            if sys.platform != "win32" and process.pid:
+                with suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            for member in family:
+                with suppress(psutil.Error):
+                    member.kill()
+            process.kill()
+            process.join()

@@ -1,0 +1,98 @@
+"""The engine on which one task is scored: the student's, with the reference for the other tasks.
+
+Definitions are matched by name. Whatever the student added or edited stays. Whatever they left as
+it was handed out follows the reference, so an old folder still fits a later release's tests.
+"""
+
+import ast
+from collections.abc import Mapping, Sequence
+
+from .. import CourseError
+from ..homework.source import Function, digest, find_function, name_of
+from ..homework.tasks import Task
+from .submission import Submission
+
+
+def unreadable(submission: Submission, reference: Mapping[str, bytes]) -> dict[str, str]:
+    """What is wrong with each of the engine's files that is missing or is not Python."""
+    problems = {}
+    for file in (name for name in reference if name.endswith(".py")):
+        try:
+            compile(submission.engine[file], file, "exec", dont_inherit=True)
+        except KeyError:
+            problems[file] = f"stepllm/{file} is missing"
+        except SyntaxError as error:
+            problems[file] = f"stepllm/{file}, line {error.lineno}: syntax error: {error.msg}"
+        except (ValueError, RecursionError, MemoryError) as error:
+            problems[file] = f"stepllm/{file} cannot be read as Python: {error}"
+    return problems
+
+
+def engine_for(
+    task: Task,
+    others: Sequence[Task],
+    submission: Submission,
+    reference: Mapping[str, bytes],
+    problems: Mapping[str, str],
+) -> dict[str, bytes]:
+    """Raise `CourseError` if there is no answer to this task that could be run."""
+    for target in task.targets:
+        file, _, name = target.partition("::")
+        if file in problems:
+            raise CourseError(problems[file])
+        if _is_stub(find_function(submission.engine[file], target)):
+            raise CourseError(f"not attempted: {name} only raises NotImplementedError")
+
+    filled = {target for other in others for target in other.targets}
+    engine = submission.engine | dict(reference)
+    for file, source in reference.items():
+        if file.endswith(".py") and file not in problems and submission.engine[file] != source:
+            theirs, ours = ast.parse(submission.engine[file]), ast.parse(source)
+            _merge(theirs.body, ours.body, f"{file}::", task.targets, filled, submission.handed_out)
+            _restore_imports(theirs, ours)
+            # Equal code keeps the reference's bytes, and with them its compiled kernels.
+            if digest(theirs) != digest(ours):
+                engine[file] = ast.unparse(theirs).encode()
+    return engine
+
+
+def _is_stub(function: Function) -> bool:
+    body = function.body[1:] if ast.get_docstring(function) else function.body
+    return len(body) == 1 and ast.unparse(body[0]).startswith("raise NotImplementedError")
+
+
+def _merge(
+    theirs: list[ast.stmt],
+    ours: list[ast.stmt],
+    prefix: str,
+    graded: Sequence[str],
+    filled: set[str],
+    handed_out: Mapping[str, str],
+) -> None:
+    """Bring the body of a module or a class up to date, in place."""
+    # Where a definition that they lack would go: after the one that it follows in the reference.
+    place = next((i for i, node in enumerate(theirs) if name_of(node)), len(theirs))
+    for name, node in {name_of(node): node for node in ours}.items():
+        if name is None:
+            continue
+        key = prefix + name
+        found = [i for i, their in enumerate(theirs) if name_of(their) == name]
+        if not found:
+            theirs.insert(place, node)
+            place += 1
+            continue
+        their, place = theirs[found[-1]], found[-1] + 1
+        if isinstance(their, ast.ClassDef) and isinstance(node, ast.ClassDef):
+            _merge(their.body, node.body, f"{key}.", graded, filled, handed_out)
+        elif key in filled or (key not in graded and handed_out.get(key) == digest(their)):
+            theirs[found[-1]] = node
+
+
+def _restore_imports(theirs: ast.Module, ours: ast.Module) -> None:
+    """Editors remove imports that only a missing function would have used."""
+    imports = (ast.Import, ast.ImportFrom)
+    present = {ast.unparse(node) for node in theirs.body if isinstance(node, imports)}
+    missing = [n for n in ours.body if isinstance(n, imports) and ast.unparse(n) not in present]
+    place = int(ast.get_docstring(theirs) is not None)
+    place += sum(line.startswith("from __future__") for line in present)
+    theirs.body[place:place] = missing

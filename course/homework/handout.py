@@ -1,0 +1,102 @@
+"""The pages that a student reads, and the key that only the instructor does."""
+
+from ..phases import Phase
+from .tasks import Exercise, Hunt, read_extension, read_hunts, read_questions
+
+SET_UP = """\
+## Set-up
+
+You need Python 3.11 or newer. A CPU is enough, and after this step no network is needed.
+Run every command in this folder.
+
+```sh
+python -m venv .venv
+source .venv/bin/activate    # on Windows: .venv\\Scripts\\activate
+pip install -r requirements.txt
+```
+"""
+
+HAND_IN = """\
+## Handing in
+
+Hand in this folder, or a zip of it without `.venv`. Keep `homework.json` as it is. The grader uses
+its own copy of the tests, perhaps with other random inputs: to try some, set the environment
+variable `STEPLLM_SEED` to any whole number. If you have the course's repository, then
+`python -m course grade THIS_FOLDER`, run there, prints your score.
+"""
+
+
+def exercise_handout(phase: Phase, exercises: list[Exercise]) -> str:
+    points, minutes = sum(e.points for e in exercises), sum(e.minutes for e in exercises)
+    rows = [f"| `{e.name}` | {e.title} | {e.points} | {e.minutes} |" for e in exercises]
+    intro = f"""\
+# Homework for phase {phase.number}
+
+`stepllm/` is an LLM inference engine with some functions missing. Each one raises
+`NotImplementedError`, and its docstring says what it must do. Read the top of its file first: it
+explains the idea. Keep the names and parameters; add any helpers and imports you like inside
+`stepllm/`.
+
+Work in the order below, because an exercise's tests may use the earlier ones. An exercise earns
+its points when all of its tests pass. The grader fills in the other exercises for you, so one gap
+does not cost the rest. When all are done, a plain `pytest` passes.
+
+| Exercise | Subject | Points | Minutes |
+|---|---|---|---|
+"""
+    table = "\n".join([*rows, f"| total | | {points} | {minutes} |"]) + "\n"
+    written = "## Written questions\n\nThey are in [ANSWERS.md](ANSWERS.md). Answer them there.\n"
+    extension = f"## Extension (optional)\n\n{read_extension(phase).strip()}\n"
+    sections = [_section(number, e) for number, e in enumerate(exercises, start=1)]
+    return "\n".join([intro + table, SET_UP, *sections, written, extension, HAND_IN])
+
+
+def _section(number: int, exercise: Exercise) -> str:
+    places = [target.split("::") for target in exercise.targets]
+    lines = [
+        f"## {number}. {exercise.title} (`{exercise.name}`)",
+        f"{exercise.points} points, about {exercise.minutes} minutes.",
+        exercise.goal.strip(),
+        "Write " + " and ".join(f"`{name}` in `stepllm/{file}`" for file, name in places) + ".",
+        "```sh\npytest " + " ".join(f"tests/{test}" for test in exercise.tests) + "\n```",
+    ]
+    if exercise.needs:
+        names = " and ".join(f"`{name}`" for name in exercise.needs)
+        lines.append(f"In your folder these tests pass only once you have also written {names}.")
+    for level, hint in zip(["a nudge", "the plan", "nearly there"], exercise.hints, strict=True):
+        lines.append(f"<details><summary>Hint: {level}</summary>\n\n{hint}\n\n</details>")
+    return "\n\n".join(lines) + "\n"
+
+
+def answers_sheet(phase: Phase) -> str:
+    parts = [f"# Written questions for phase {phase.number}\n"]
+    for number, question in enumerate(read_questions(phase), start=1):
+        heading = f"## Question {number} ({len(question.rubric)} points)"
+        parts.append(f"{heading}\n\n{question.text.strip()}\n\nYour answer:\n")
+    return "\n".join(parts)
+
+
+def hunt_handout(phase: Phase, hunt: Hunt) -> str:
+    report = f"""\
+# Bug hunt for phase {phase.number}: {hunt.title}
+
+{hunt.points} points, about {hunt.minutes} minutes.
+
+`stepllm/` is an LLM inference engine with one fault in it. This is the report:
+
+> {" ".join(hunt.symptom.split())}
+
+Reproduce it, find the cause and mend it. The fix is a few lines in one function, and the docstrings
+tell the truth. You are done when `pytest` passes.
+"""
+    return "\n".join([report, SET_UP, HAND_IN])
+
+
+def answer_key(phase: Phase) -> str:
+    parts = [f"# Key for phase {phase.number}: not for students\n"]
+    for number, question in enumerate(read_questions(phase), start=1):
+        rubric = "".join(f"- 1 point: {item}\n" for item in question.rubric)
+        parts.append(f"## Question {number}\n\n{question.text.strip()}\n\n{rubric}")
+    for hunt in read_hunts(phase):
+        parts.append(f"## Bug hunt `{hunt.name}`\n\nIn `{hunt.target}`. {hunt.cause.strip()}\n")
+    return "\n".join(parts)

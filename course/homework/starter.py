@@ -1,0 +1,101 @@
+"""The files of a student's folder. They are made from the reference, so they cannot drift."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .. import CourseError
+from ..phases import Phase, read_files
+from .handout import answers_sheet, exercise_handout, hunt_handout
+from .source import digest, members, parameters, replace_in, stub
+from .tasks import Exercise, Hunt, Task, find_hunt, read_exercises, read_tasks
+
+FORMAT_VERSION = 1
+MANIFEST = "homework.json"
+PYTEST_INI = b"[pytest]\ntestpaths = tests\npythonpath = .\n"
+NOT_ENGINE = re.compile(rb"^\s*from \.\.(?!stepllm\b| import stepllm\b)", re.MULTILINE)
+
+
+def read_sources(folder: Path) -> dict[str, bytes]:
+    """Like `read_files`, with the same line ends whatever git did to the checkout."""
+    return {
+        name: content.replace(b"\r\n", b"\n") if name.endswith(".py") else content
+        for name, content in read_files(folder).items()
+    }
+
+
+def checks(phase: Phase) -> dict[str, bytes]:
+    """The tests, importing `stepllm` by name: a folder called "hw 4" cannot be a package.
+
+    Tests of the scripts beside the engine are left out, as those scripts are.
+    """
+    files = {"pytest.ini": PYTEST_INI}
+    for name, content in read_sources(phase.tests).items():
+        if not (name.startswith("test_") and NOT_ENGINE.search(content)):
+            content = content.replace(b"from .. import stepllm", b"import stepllm")
+            files[f"tests/{name}"] = content.replace(b"from ..stepllm", b"from stepllm")
+    return files
+
+
+def unsolved(reference: Mapping[str, bytes], tasks: Sequence[Task]) -> dict[str, bytes]:
+    """The engine with these exercises stubbed out, or this bug planted."""
+    engine = dict(reference)
+    for task in tasks:
+        for target in task.targets:
+            file = target.partition("::")[0]
+            if file not in engine:
+                raise CourseError(f"{task.name} names stepllm/{file}, which does not exist")
+            if isinstance(task, Exercise):
+                engine[file] = stub(engine[file], target, task.stubs[target], task.name)
+            elif isinstance(task, Hunt):
+                engine[file] = replace_in(engine[file], target, task.old, task.new)
+    return engine
+
+
+def interface(reference: Mapping[str, bytes], task: Task) -> dict[str, list[str]]:
+    """What an exercise asks for. If a later release changes this, old answers no longer fit."""
+    targets = task.targets if isinstance(task, Exercise) else []  # a hunt's target is a secret
+    return {target: parameters(reference[target.partition("::")[0]], target) for target in targets}
+
+
+def fingerprints(engine: Mapping[str, bytes]) -> dict[str, str]:
+    """By these the grader tells a student's edits from changes that the course made since."""
+    return {
+        f"{file}::{name}": digest(node)
+        for file, source in engine.items()
+        if file.endswith(".py")
+        for name, node in members(ast.parse(source).body).items()
+    }
+
+
+def starter(phase: Phase, hunt: str | None = None) -> dict[str, bytes]:
+    """The content of every file in the folder, by relative path."""
+    tasks, reference = read_tasks(phase, hunt), read_sources(phase.engine)
+    engine = unsolved(reference, tasks)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "phase": phase.number,
+        "hunt": hunt,
+        "tasks": {task.name: interface(reference, task) for task in tasks},
+        "handed_out": fingerprints(engine),
+    }
+    texts = {
+        MANIFEST: json.dumps(manifest, indent=1) + "\n",
+        "requirements.txt": (phase.path.parent / "requirements.txt").read_text(encoding="utf-8"),
+        ".gitignore": "__pycache__/\n.hypothesis/\n.pytest_cache/\n.venv/\n",
+    }
+    if hunt:
+        texts["README.md"] = hunt_handout(phase, find_hunt(phase, hunt))
+    else:
+        texts["README.md"] = exercise_handout(phase, read_exercises(phase))
+        texts["ANSWERS.md"] = answers_sheet(phase)
+    files = {f"stepllm/{name}": content for name, content in engine.items()} | checks(phase)
+    return files | {name: text.encode() for name, text in texts.items()}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
