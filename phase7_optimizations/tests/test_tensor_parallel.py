@@ -152,7 +152,7 @@ def test_heads_that_cannot_be_shared_out_are_refused_with_the_numbers(heads, kv_
 
 
 def test_no_process_starts_for_one_rank_or_for_a_refused_size(monkeypatch):
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda *_, **__: pytest.fail("one started"))
     assert tokens(LLM(tensor_parallel_size=1, **PLAIN)) == tokens_of_one_rank()
     with pytest.raises(ValueError, match="the sizes that can are"):
         LLM(tensor_parallel_size=read_config(TINY).num_heads + 1, **PLAIN)
@@ -164,7 +164,7 @@ def test_no_process_starts_for_one_rank_or_for_a_refused_size(monkeypatch):
 @pytest.fixture(scope="module")
 def pair():
     """It stays open while later tests make theirs: several parallel engines in one process."""
-    options = CRAMPED | {"preemption_mode": "swap", "speculative_model": "tiny"}
+    options = CRAMPED | {"preemption_mode": "swap", "speculative_model": "tiny-draft"}
     with LLM(tensor_parallel_size=2, trace=True, **options) as llm:
         yield llm
 

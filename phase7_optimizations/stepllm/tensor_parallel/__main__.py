@@ -6,9 +6,8 @@ import sys
 import threading
 
 import torch
-import torch.distributed as dist
 
-from .group import LOOPBACK, Group, RankLost
+from .group import LOOPBACK, Group, RankLost, dist
 from .workers import follow
 
 

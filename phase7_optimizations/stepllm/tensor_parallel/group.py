@@ -10,8 +10,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+dist: Any = torch.distributed  # what it offers depends on how PyTorch was built
 
 LOOPBACK = "127.0.0.1"
 PATIENCE = timedelta(minutes=30)  # for a rank that is slow; one that dies is noticed at once
@@ -27,22 +28,19 @@ class Group:
         """Connect to the other ranks, who leave their addresses in the store."""
         self.store, self.rank, self.size, self.device = store, rank, size, device
         self.all_reduce_calls = self.all_reduce_bytes = 0
-        backends: Any = dist  # which ones there are depends on how PyTorch was built
         if local:
-            options = backends.ProcessGroupGloo._Options()
-            options._devices = [backends.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
             options._timeout = timedelta(seconds=10)  # to connect: all are known to be running
-            self.gloo = backends.ProcessGroupGloo(store, rank, size, options)
+            self.gloo = dist.ProcessGroupGloo(store, rank, size, options)
             self.gloo._set_default_timeout(PATIENCE)
         else:
-            self.gloo = backends.ProcessGroupGloo(store, rank, size, PATIENCE)
+            self.gloo = dist.ProcessGroupGloo(store, rank, size, PATIENCE)
         self.nccl = None
         if device.type == "cuda":
-            options = backends.ProcessGroupNCCL.Options()
+            options = dist.ProcessGroupNCCL.Options()
             options._timeout = PATIENCE
-            self.nccl = backends.ProcessGroupNCCL(
-                dist.PrefixStore("nccl", store), rank, size, options
-            )
+            self.nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's x, which may be overwritten."""

@@ -5,12 +5,11 @@ import socket
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from ..device import CPU, pick_device
 from ..engine_config import EngineConfig
 from ..model_config import read_config
-from .group import LOOPBACK, PATIENCE, Group
+from .group import LOOPBACK, PATIENCE, Group, dist
 from .processes import Processes, threads_each
 from .split import check_split
 from .workers import Leader, follow

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ class Processes:
         self.children: list[subprocess.Popen[bytes]] = []
         self.deaths: list[str] = []
         self.died = threading.Event()
-        self.on_death = lambda: None
+        self.on_death: Callable[[], None] = lambda: None
 
     def start(self, rank: int, job: Any) -> None:
         """A fresh interpreter. Unlike multiprocessing, this never runs the user's script again."""
@@ -54,7 +54,7 @@ class Processes:
         """Why contact was lost: a follower's last words, or else how it ended."""
         with suppress(RuntimeError):  # the store may have gone too
             if group.store.check(["error"]):
-                return group.store.get("error").decode()
+                return str(group.store.get("error"), "utf-8")
         return self.deaths[0] if self.children and self.died.wait(2) else "a rank does not answer"
 
     def stop(self) -> None:
@@ -74,7 +74,7 @@ class Processes:
         finally:
             torch.set_num_threads(threads)
 
-    def _watch(self, rank: int, child: "subprocess.Popen[bytes]") -> None:
+    def _watch(self, rank: int, child: subprocess.Popen[bytes]) -> None:
         """The rest are of no use without this one."""
         self.deaths.append(f"rank {rank} (pid {child.pid}) exited with status {child.wait()}")
         self.died.set()

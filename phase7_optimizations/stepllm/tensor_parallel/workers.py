@@ -87,7 +87,7 @@ class Leader(Rank):
     ) -> None:
         self.group, self.processes, self.failure = group, processes, ""
         # Also called when this object is collected, and when Python exits.
-        self._dismiss = weakref.finalize(self, dismiss, group, processes)
+        self._dismiss = weakref.finalize(self, dismiss, group, processes, vars(self))
         with self._all_or_nothing():
             super().__init__(config, folder, group)
 
@@ -131,16 +131,19 @@ class Leader(Rank):
             self.failure = f"tensor parallelism has stopped, so make a new LLM: {cause}"
             self._dismiss.detach()
             self.processes.stop()
+            self.graphs = None
             self.group.close()
             if lost:
                 raise RuntimeError(self.failure) from error
             raise
 
 
-def dismiss(group: Group, processes: Processes) -> None:
+def dismiss(group: Group, processes: Processes, leader: dict[str, Any]) -> None:
+    """It gets the leader's attributes, since holding the leader itself would keep it alive."""
     with suppress(RankLost):
         group.send(["close"])
     processes.stop()
+    leader["graphs"] = None  # NCCL does not shut down while a CUDA graph refers to it
     group.close()
 
 
