@@ -31,13 +31,13 @@ HERE = Path(__file__).parent
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 GRACE = 8  # seconds before its deadline at which a job stops measuring, to report what it has
 SECONDS = {  # for each job, in the order they run: 460 together
-    "machine": 20,
-    "tests": 130,
+    "tests": 150,
+    "machine": 15,
     "triton graphs": 45,
     "triton eager": 45,
-    "transformers": 130,
-    "flash_attn graphs": 30,
-    "flash_attn eager": 30,
+    "transformers": 125,
+    "flash_attn graphs": 25,
+    "flash_attn eager": 25,
     "reference eager": 30,  # it reads lengths back from the GPU, so it has no graphs
 }
 TARGETS = {  # each ratio's workload, numerator, denominator and least value

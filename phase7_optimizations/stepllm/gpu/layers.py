@@ -21,7 +21,7 @@ class TritonKVCache(KVCache):
 def merge(*projections: nn.Linear) -> nn.Linear:
     """Projections of the same input, as one."""
     weight = torch.cat([projection.weight for projection in projections])
-    biases = [projection.bias for projection in projections if projection.bias is not None]
+    biases: list[Tensor] = [p.bias for p in projections if p.bias is not None]
     merged = nn.Linear(weight.shape[1], len(weight), bias=bool(biases), device="meta")
     merged.weight = nn.Parameter(weight, requires_grad=False)
     if biases:
