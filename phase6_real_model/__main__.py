@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from dataclasses import replace
 
@@ -66,6 +67,9 @@ def main() -> None:
         split_characters(llm.tokenizer)
     except ValueError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # the reader, such as `head`, has left; the flush at exit must not fail
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 
