@@ -58,7 +58,12 @@ QWEN3: dict[str, Any] = {
     "tie_word_embeddings": True,
     "dtype": "bfloat16",
 }
-SMALL = QWEN3 | {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 1, "dtype": "float32"}
+SMALL: dict[str, Any] = QWEN3 | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "dtype": "float32",
+}
 
 Json = dict[str, Any]
 Requests = list[tuple[list[int], int]]  # each a prompt, and how many tokens to generate
@@ -207,7 +212,7 @@ def run_job(job: str, folder: Path, small: bool, deadline: float) -> Json:
             code = subprocess.run(
                 [sys.executable, "-m", *command],
                 cwd=HERE.parent,
-                env=os.environ | {"HF_HUB_OFFLINE": "1"} | (NO_GPU if small else {}),
+                env={**os.environ, "HF_HUB_OFFLINE": "1", **(NO_GPU if small else {})},
                 stdout=output,
                 stderr=output,
                 timeout=deadline - time.time(),
