@@ -26,6 +26,7 @@ $(STAMP): requirements.txt
 	@touch $@
 
 test-all: MARKERS := -m "slow or not slow"
+test-all: export STEPLLM_SLOW = 1
 test test-all: setup
 	$(PYTEST) $(MARKERS)
 ifneq ($(NOTEBOOKS),)
@@ -43,6 +44,7 @@ notebooks: setup
 	  $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
 	    --ExecutePreprocessor.record_timing=False $$notebook || exit 1; \
 	done
+	$(BIN)/jupyter nbconvert --to notebook --coalesce-streams --inplace $(NOTEBOOKS)
 
 lab: setup
 	$(BIN)/jupyter lab

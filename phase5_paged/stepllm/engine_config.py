@@ -20,7 +20,7 @@ class EngineConfig:
     block_size: int = 16  # tokens in a block of the cache
     enable_prefix_caching: bool = True  # reuse blocks that another request has computed
     preemption_mode: str = "recompute"  # or "swap", to keep an evicted request's cache
-    max_swap_tokens: int | None = None  # the size of the swap pool; None: that of the cache
+    max_swap_tokens: int | None = None  # the swap pool; None: as the cache, up to 32,768
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | Path):
@@ -51,5 +51,7 @@ class EngineConfig:
     def swap_blocks(self, max_kv_tokens: int) -> int:
         if self.preemption_mode != "swap":
             return 0
-        tokens = max_kv_tokens if self.max_swap_tokens is None else self.max_swap_tokens
-        return tokens // self.block_size
+        default = min(max_kv_tokens, 32_768)  # a large cache could outgrow the host's memory
+        return (
+            default if self.max_swap_tokens is None else self.max_swap_tokens
+        ) // self.block_size

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .batch import build_batch
+from .batch import build_batch, indices
+from .device import send
 from .engine_config import EngineConfig
 from .hub import find_model
 from .model_config import read_config
@@ -79,7 +80,8 @@ class ModelDrafter(Drafter):
         while rows := [i for i, chunk in enumerate(chunks) if chunk.num_drafts < chunk.max_drafts]:
             chunks = [chunks[row] for row in rows]
             states = [imagine(chunk.request, chunk.drafts) for chunk in chunks]
-            probs = normalized(distribution(logits[rows], states, self.worker.backend.keep_top_p))
+            logits = logits[send(indices(rows), logits.device)]
+            probs = normalized(distribution(logits, states, self.worker.backend.keep_top_p))
             token_ids = draw(probs, [generator(state) for state in states]).tolist()
             for chunk, token_id, q in zip(chunks, token_ids, probs, strict=True):
                 chunk.add_drafts([token_id])

@@ -60,8 +60,8 @@ class GPT2Layer(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), batch, cache)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return out
 
 
 class GPT2(nn.Module):

@@ -5,7 +5,9 @@ key and value, and can read the rest from here. They live in one pool of equal b
 once and shared by all requests. A second pool holds the blocks of requests that are swapped out.
 """
 
+import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,14 +30,13 @@ class KVCache:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         block = (block_size, config.num_kv_heads, config.head_dim)
-        # Left uninitialised: no slot is used before it is written, and untouched pages are free.
-        self.pool = torch.empty(
-            config.num_layers, 2, num_blocks, *block, dtype=dtype, device=device
+        layers = (config.num_layers, 2)  # keys and values
+        self.pool = reserve(
+            "max_kv_tokens", *layers, num_blocks, *block, dtype=dtype, device=device
         )
         # Always on the host. A GPU can copy to and from pinned memory without the host's help.
-        self.swap_pool = torch.empty(
-            num_swap_blocks, config.num_layers, 2, *block, dtype=dtype, pin_memory=device != CPU
-        )
+        kind = {"dtype": dtype, "pin_memory": device != CPU}
+        self.swap_pool = reserve("max_swap_tokens", num_swap_blocks, *layers, *block, **kind)
         self.layers = [(keys, values) for keys, values in self.pool]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
@@ -61,6 +62,15 @@ class KVCache:
             self.pool[:, :, block].copy_(self.swap_pool[swap_block], non_blocking=True)
         for source, target in moves.copy:
             self.pool[:, :, target].copy_(self.pool[:, :, source])
+
+
+def reserve(option: str, *shape: int, **kind: Any) -> Tensor:
+    """Left uninitialised: no slot is used before it is written, and untouched pages are free."""
+    try:
+        return torch.empty(shape, **kind)
+    except RuntimeError as error:
+        count = math.prod(shape)
+        raise ValueError(f"no memory for a pool of {count:,} numbers: lower {option}") from error
 
 
 def gather(blocks: Tensor, table: Tensor, length: int) -> Tensor:

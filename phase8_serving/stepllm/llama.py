@@ -76,8 +76,8 @@ class DecoderLayer(nn.Module):
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
         """Each half reads a normalised copy of x and adds its result to x: a residual."""
         x = x + self.self_attn(self.input_layernorm(x), rotation, batch, cache)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return out
 
 
 class Llama(nn.Module):

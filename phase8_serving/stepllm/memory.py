@@ -4,6 +4,7 @@ import torch
 
 from .batch import Batch, indices
 from .engine_config import EngineConfig
+from .filters import keep_top_p
 from .kv_cache import KVCache
 from .loader import Model
 
@@ -22,7 +23,7 @@ def count_blocks(
     if spare < block_bytes:
         raise ValueError(
             f"no room for the KV cache: a block takes {block_bytes} bytes and {spare} are "
-            "spare; raise gpu_memory_utilization, or lower max_num_batched_tokens or block_size"
+            "spare; raise gpu_memory_utilization, or lower max_num_batched_tokens or max_model_len"
         )
     return min(wanted, spare // block_bytes)
 
@@ -34,7 +35,12 @@ def spare_gpu_bytes(config: EngineConfig, model: Model, scratch: KVCache) -> int
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     batch = largest_batch(config, config.length_limit(model.config.max_positions))
-    model(batch.to(device), scratch).softmax(dim=-1).sort()  # top-p is the sampler's peak
+    try:
+        logits = model(batch.to(device), scratch)
+        keep_top_p(logits.softmax(dim=-1), [0.5] * len(logits))  # the sampler's peak
+        del logits
+    except torch.OutOfMemoryError:
+        return 0
     working = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

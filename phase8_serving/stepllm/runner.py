@@ -16,13 +16,17 @@ from .worker import Worker
 
 class Runner:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
-        self.drafter = make_drafter(config, folder)
         self.worker = start_worker(config, folder)
+        try:
+            self.drafter = make_drafter(config, folder)
+            num_blocks = self.worker.count_blocks(self.drafter.block_bytes)
+            self.worker.allocate_cache(num_blocks)
+            self.drafter.allocate_cache(num_blocks)
+        except BaseException:
+            self.worker.close()  # it may have started processes
+            raise
         self.block_size = config.block_size
-        num_blocks = self.worker.count_blocks(self.drafter.block_bytes)
         self.max_kv_tokens = num_blocks * self.block_size
-        self.worker.allocate_cache(num_blocks)
-        self.drafter.allocate_cache(num_blocks)
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
@@ -42,4 +46,9 @@ class Runner:
 
 
 def start_worker(config: EngineConfig, folder: Path) -> Worker:
-    return Worker(config, folder)
+    """One worker, or the first of several that together behave like one."""
+    if config.tensor_parallel_size == 1:
+        return Worker(config, folder)
+    from .tensor_parallel.launch import start_ranks  # not every PyTorch has torch.distributed
+
+    return start_ranks(config, folder)

@@ -75,7 +75,7 @@ def draw(probs: Tensor, generators: list[np.random.Generator]) -> Tensor:
     """
     if spare := -probs.shape[-1] % GROUP:
         probs = torch.nn.functional.pad(probs, (0, spare))
-    groups = probs.unflatten(-1, (-1, GROUP))  # [rows, groups, GROUP]
+    groups = probs.view(len(probs), -1, GROUP)  # [rows, groups, GROUP]
     count = groups.shape[1] + GROUP
     noise = np.stack([g.standard_exponential(count, np.float32) for g in generators])
     times = send(torch.from_numpy(noise), probs.device).clamp_(min=1e-20)

@@ -1,5 +1,6 @@
 """A model with its KV cache, on one device: a batch goes in and logits come out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from .backends import pick_backend
 from .batch import Batch
-from .device import pick_device, pick_dtype
+from .cuda_graph import DecodeGraphs
+from .device import CPU, pick_device, pick_dtype
 from .engine_config import EngineConfig
 from .kv_cache import KVCache
 from .loader import Model, build_model, random_weights, real_weights
@@ -20,11 +22,23 @@ class Worker:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         self.config = config
         self.device = pick_device(config.device)
-        self.dtype = pick_dtype(config.dtype, self.device, read_config(folder).dtype)
-        self.backend = pick_backend(config, self.device, self.dtype)
+        model_config = read_config(folder)
+        self.dtype = pick_dtype(config.dtype, self.device, model_config.dtype)
+        self.backend = pick_backend(config, model_config, self.device, self.dtype)
         self.model = self._load(folder)
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
+        self.graphs: DecodeGraphs | None = None
+        with self._on_device():
+            self.backend.warm_up(self.model, self.cache)
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.backend.recordable and not self.config.enforce_eager
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton and CUDA graphs launch on the current GPU, wherever their tensors are."""
+        return nullcontext() if self.device == CPU else torch.cuda.device(self.device)
 
     def _read(self, folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
         return (random_weights if self.config.load_format == "dummy" else real_weights)(folder)
@@ -39,19 +53,26 @@ class Worker:
 
     def count_blocks(self, draft_block_bytes: int = 0) -> int:
         """How many blocks the cache should have, if each needs that much more for a draft model."""
-        return count_blocks(self.config, self.model, self.cache, draft_block_bytes)
+        with self._on_device():
+            return count_blocks(self.config, self.model, self.cache, draft_block_bytes)
 
     def allocate_cache(self, num_blocks: int) -> None:
         num_swap_blocks = self.config.swap_blocks(num_blocks * self.config.block_size)
-        self.cache = self._new_cache(num_blocks, num_swap_blocks)
+        # Graphs pad into one more block, which the scheduler never hears of.
+        self.cache = self._new_cache(num_blocks + self.uses_graphs, num_swap_blocks)
+        if self.uses_graphs:
+            with self._on_device():
+                self.graphs = DecodeGraphs(self.config, self.model, self.cache)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, moves: BlockMoves) -> Tensor:
         """Move the blocks, then run the batch, which is still on the host: [logit rows, vocab]."""
-        self.cache.move(moves)
-        logits: Tensor = self.model(batch.to(self.device), self.cache)
-        return logits
+        with self._on_device():
+            self.cache.move(moves)
+            batch = batch.to(self.device)
+            logits = self.graphs.run(batch) if self.graphs else None
+            return self.model(batch, self.cache) if logits is None else logits
 
     def close(self) -> None:
         """Give the memory back."""
-        del self.model, self.cache
+        del self.graphs, self.model, self.cache

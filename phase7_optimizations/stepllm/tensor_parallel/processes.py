@@ -28,9 +28,10 @@ class Processes:
     def start(self, rank: int, job: Any) -> None:
         """A fresh interpreter. Unlike multiprocessing, this never runs the user's script again."""
         root = Path(__file__).parents[__name__.count(".")]  # whatever this package is called
+        search = filter(None, [str(root), os.environ.get("PYTHONPATH")])
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", str(__package__)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [root, *sys.path]))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(search)},
             stdin=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for rank 0 alone

@@ -1,0 +1,96 @@
+"""How ranks talk: by collectives, which all of them must call, and in the same order.
+
+Gloo carries what is on the host and NCCL what is on a GPU. These are objects of our own, not
+torch.distributed's one global group, so that a process can hold several engines.
+"""
+
+import json
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+dist: Any = torch.distributed  # what it offers depends on how PyTorch was built
+
+LOOPBACK = "127.0.0.1"
+PATIENCE = timedelta(minutes=30)  # for a rank that is slow; one that dies is noticed at once
+FOREVER = timedelta(days=3650)  # for the next message, since an engine may stand idle
+
+
+class RankLost(RuntimeError):
+    """Another rank is no longer there."""
+
+
+class Group:
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device, local: bool) -> None:
+        """Connect to the other ranks, who leave their addresses in the store."""
+        self.store, self.rank, self.size, self.device = store, rank, size, device
+        self.all_reduce_calls = self.all_reduce_bytes = 0
+        if local:
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
+            options._timeout = timedelta(seconds=10)  # to connect: all are known to be running
+            self.gloo = dist.ProcessGroupGloo(store, rank, size, options)
+            self.gloo._set_default_timeout(PATIENCE)
+        else:
+            self.gloo = dist.ProcessGroupGloo(store, rank, size, PATIENCE)
+        self.nccl = None
+        if device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = PATIENCE
+            self.nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every rank's x, which may be overwritten."""
+        x = x.contiguous()
+        self.all_reduce_calls += 1
+        self.all_reduce_bytes += x.nbytes
+        complete(self._carrier(x).allreduce, [x])
+        return x
+
+    def all_gather(self, x: Tensor) -> list[Tensor]:
+        """Every rank's x, in the order of the ranks."""
+        pieces = [x.new_empty(x.shape) for _ in range(self.size)]
+        if x.numel():
+            complete(self._carrier(x).allgather, [pieces], [x.contiguous()])
+        return pieces
+
+    def all_gather_int(self, number: int) -> list[int]:
+        return [int(piece) for piece in self.all_gather(torch.tensor([number]))]
+
+    def send(self, message: Any) -> None:
+        """From rank 0 to all others. As JSON, so that nothing from the network is unpickled."""
+        data = torch.frombuffer(bytearray(json.dumps(message), "utf-8"), dtype=torch.uint8)
+        self._broadcast(torch.tensor([len(data)]))
+        self._broadcast(data)
+
+    def receive(self) -> Any:
+        length = int(self._broadcast(torch.tensor([0]), FOREVER))
+        return json.loads(self._broadcast(torch.empty(length, dtype=torch.uint8)).numpy().tobytes())
+
+    def abort(self) -> None:
+        """Gloo notices a broken connection. A GPU waits for a dead rank until told not to."""
+        if self.nccl is not None:
+            self.nccl.abort()
+
+    def close(self) -> None:
+        self.abort()
+        self.store = self.gloo = self.nccl = None
+
+    def _carrier(self, x: Tensor) -> Any:
+        return self.gloo if x.is_cpu else self.nccl
+
+    def _broadcast(self, x: Tensor, timeout: timedelta = PATIENCE) -> Tensor:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, timeout
+        complete(self.gloo.broadcast, [x], options)
+        return x
+
+
+def complete(collective: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        collective(*arguments).wait()
+    except RuntimeError as error:
+        raise RankLost(f"lost contact with another rank: {error}") from None

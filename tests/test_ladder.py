@@ -1,0 +1,37 @@
+import json
+
+from course.__main__ import main
+from course.ladder import rungs
+
+SMALL = ["ladder", "--requests", "4", "--max-tokens", "8"]
+
+
+def test_every_phase_gives_the_same_tokens_for_less_work(tmp_path, capsys):
+    saved, chart = tmp_path / "ladder.json", tmp_path / "ladder.png"
+    assert main([*SMALL, "--json", str(saved), "--plot", str(chart)]) == 0
+    results = json.loads(saved.read_text(encoding="utf-8"))
+    assert results["format_version"] == 1
+    assert [rung["label"][0] for rung in results["rungs"]] == list("12345678")
+    computed = [rung["computed_tokens"] for rung in results["rungs"]]
+    assert computed[0] == computed[1] > computed[2] >= computed[3] > computed[4] == computed[7]
+    assert "ranks 32 of these 32 tokens first" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_switch_leaves_the_tokens_unchanged(capsys):
+    assert main([*SMALL, "--switches"]) == 0
+    assert capsys.readouterr().out.count(" yes\n") == 19
+
+
+def test_a_phase_that_changes_the_answer_fails_the_ladder(monkeypatch, capsys):
+    monkeypatch.setattr(
+        "course.ladder.phase_rungs", lambda: [rungs.Rung("a", 1), rungs.Rung("b", 2)]
+    )
+    monkeypatch.setattr(rungs.engine_of(2, ".sampler"), "choose", lambda x, _: x.argmin(dim=-1))
+    assert main(SMALL) == 1
+    assert "NO" in capsys.readouterr().out
+
+
+def test_a_bad_count_is_one_line(capsys):
+    assert main(["ladder", "--requests", "0"]) == 1
+    assert capsys.readouterr().err == "error: --requests must be at least 1, got 0\n"
