@@ -15,6 +15,7 @@ from .tasks import Exercise, Hunt, Task, find_hunt, read_exercises, read_tasks
 FORMAT_VERSION = 1
 MANIFEST = "homework.json"
 PYTEST_INI = b"[pytest]\ntestpaths = tests\npythonpath = .\n"
+ENGINE_IMPORT = re.compile(rb"from (\.|\{\w+\})\.stepllm")  # the second in a subprocess's script
 NOT_ENGINE = re.compile(rb"^\s*from \.\.(?!stepllm\b| import stepllm\b)", re.MULTILINE)
 
 
@@ -35,7 +36,7 @@ def checks(phase: Phase) -> dict[str, bytes]:
     for name, content in read_sources(phase.tests).items():
         if not (name.startswith("test_") and NOT_ENGINE.search(content)):
             content = content.replace(b"from .. import stepllm", b"import stepllm")
-            files[f"tests/{name}"] = content.replace(b"from ..stepllm", b"from stepllm")
+            files[f"tests/{name}"] = ENGINE_IMPORT.sub(b"from stepllm", content)
     return files
 
 

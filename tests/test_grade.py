@@ -1,0 +1,255 @@
+"""The grader, on what students really hand in."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+
+import pytest
+
+from course.__main__ import main
+from course.grade import grade
+from course.grade.runner import Runner
+from course.homework import write_homework
+from course.homework.source import replace_body, replace_in
+from course.homework.starter import fingerprints, read_sources, starter, write_files
+from course.homework.tasks import read_exercises
+from course.phases import find_phase, read_files
+
+MIN_P = "filters.py::keep_min_p"
+GOOD_MIN_P = "for row, p in zip(probs, min_p):\n    row[row < p * row.max()] = 0"
+
+# phase, exercise, target, its body, text for the end of its file, new files
+OTHER_WAYS = [
+    (2, "min_p", MIN_P, GOOD_MIN_P, "", {}),
+    (
+        0,
+        "rope",
+        "rope.py::rotate",
+        "z = as_complex(x) * torch.complex(*rotation)\nreturn torch.cat([z.real, z.imag], -1)",
+        "from .mine.planar import as_complex",
+        {
+            "mine/__init__.py": b"",
+            "mine/planar.py": b"import torch\nas_complex = lambda x: torch.complex(*x.chunk(2, -1))",
+        },
+    ),
+    (
+        4,
+        "kv_budget",
+        "kv_manager.py::KVManager.allocate",
+        "held = self._held | {request: len(request.token_ids)}\n"
+        "if fits := self.total(held) <= self.capacity:\n"
+        "    self._held, self.reserved_tokens = held, self.total(held)\n"
+        "return fits",
+        "    def total(self, held):\n        return reduce(add, held.values(), 0)\n"
+        "from functools import reduce\nfrom operator import add",
+        {},
+    ),
+    (
+        5,
+        "slot_mapping",
+        "batch.py::slots_of",
+        "return every_slot(chunk.request.blocks, block_size)[chunk.start : chunk.end]",
+        "def every_slot(blocks, n):\n    return [b * n + i for b in blocks for i in range(n)]",
+        {},
+    ),
+    (
+        6,
+        "grouped_queries",
+        "attention.py::grouped_matmul",
+        "return a @ b.repeat_interleave(a.shape[-3] // b.shape[-3], dim=-3)",
+        "",
+        {},
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def runner(tmp_path_factory):
+    return Runner(tmp_path_factory.mktemp("scratch"))
+
+
+def homework(folder, phase=2, target=MIN_P, body=GOOD_MIN_P, end=""):
+    """A student's folder, with one function written."""
+    write_homework(find_phase(phase), folder)
+    path = folder / "stepllm" / target.partition("::")[0]
+    path.write_bytes(replace_body(path.read_bytes(), target, body) + f"\n{end}\n".encode())
+    return folder
+
+
+def earned(report):
+    return [mark.name for mark in report.marks if mark.score]
+
+
+def output(report, name="min_p"):
+    return next(mark.output for mark in report.marks if mark.name == name)
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "homework.json").read_bytes())
+    change(manifest)
+    (folder / "homework.json").write_text(json.dumps(manifest), encoding="utf-8")
+
+
+@pytest.mark.parametrize("way", OTHER_WAYS, ids=lambda way: way[1])
+def test_solution_written_another_way_earns_its_points(way, tmp_path, runner):
+    phase, name, target, body, end, new_files = way
+    write_files(homework(tmp_path, phase, target, body, end) / "stepllm", new_files)
+    report = grade(tmp_path, runner)
+    assert earned(report) == [name], report
+
+
+@pytest.mark.parametrize(
+    "body, end, explanation",
+    [
+        ("pass", "", "test_min_p_cuts_at_a_fraction_of_the_best did not pass"),
+        ("1 / 0", "", "filters.py, in keep_min_p: 1 / 0"),
+        ("if", "", "syntax error"),
+        ("import sys; sys.exit(0)", "", "SystemExit"),
+        (GOOD_MIN_P, "import sys; sys.exit(0)", "SystemExit"),
+        (GOOD_MIN_P, "import no_such_module", "no_such_module"),
+        ("import os; os._exit(0)", "", "exit code 0"),
+        ("import pytest; pytest.skip()", "", "Skipped"),
+        ("import pytest; pytest.xfail()", "", "XFailed"),
+        ("import pytest; pytest.exit('done', 0)", "", "did not run to its end"),
+    ],
+)
+def test_wrong_answer_earns_nothing_and_is_explained(body, end, explanation, tmp_path, runner):
+    report = grade(homework(tmp_path, body=body, end=end), runner)
+    assert report.score == 0 and explanation in output(report)
+
+
+def test_endless_loop_and_greed_for_memory_are_stopped(tmp_path, runner):
+    loop = homework(tmp_path / "loop", body="while True: pass")
+    assert "time limit" in output(grade(loop, replace(runner, time_scale=0.1)))
+    greedy = homework(tmp_path / "greedy", body="kept = b'x' * 2**30\nwhile True: pass")
+    assert "memory limit" in output(grade(greedy, replace(runner, memory_mib=1000)))
+
+
+def test_students_tests_and_conftest_count_for_nothing(tmp_path, runner):
+    homework(tmp_path, body="pass")
+    always = b"def pytest_pyfunc_call():\n    return True\n"
+    places = ["conftest.py", "tests/conftest.py", "stepllm/conftest.py", "tests/test_sampling.py"]
+    write_files(tmp_path, dict.fromkeys(places, always))
+    (tmp_path / "tests/helpers.py").unlink()
+    assert "did not pass" in output(grade(tmp_path, runner))
+
+
+def test_missing_file_costs_only_its_own_exercises(tmp_path, runner):
+    (homework(tmp_path) / "stepllm/sampler.py").unlink()
+    report = grade(tmp_path, runner)
+    assert earned(report) == ["min_p"]
+    assert output(report, "temperature") == "stepllm/sampler.py is missing"
+
+
+def test_imports_that_an_editor_removed_come_back_for_the_reference(tmp_path, runner):
+    path = homework(tmp_path) / "stepllm/filters.py"
+    path.write_bytes(path.read_bytes().replace(b"import torch\n", b""))
+    assert earned(grade(tmp_path, runner)) == ["min_p"]
+
+
+def test_seed_reaches_the_tests(tmp_path, runner):
+    homework(tmp_path, body="import os; raise ValueError(os.environ['STEPLLM_SEED'])")
+    assert "ValueError: 731" in output(grade(tmp_path, replace(runner, seed=731)))
+
+
+def test_class_is_graded_however_it_hands_in_and_nothing_is_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = homework(tmp_path / "=张 三" / "hw-2")
+    for path in [*folder.rglob("*.py"), folder / "homework.json"]:
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    with zipfile.ZipFile("zipped.zip", "w") as archive:
+        archive.writestr("__MACOSX/homework.json", "litter")
+        for name, content in read_files(folder).items():
+            archive.writestr(f"作业/{name}", content)
+    with zipfile.ZipFile("escape.zip", "w") as archive:
+        archive.writestr("../stepllm/x.py", "")
+    (tmp_path / "cut.zip").write_bytes(b"PK")
+    before = read_files(tmp_path)
+
+    names = ["cut.zip", "=张 三", "escape.zip", "zipped.zip", "absent"]
+    assert main(["grade", *names, "--json", "out/results.json"]) == 1
+    after = read_files(tmp_path)
+    results = json.loads(after.pop("out/results.json"))["submissions"]
+    rows = list(csv.DictReader(after.pop("out/results.csv").decode("utf-8-sig").splitlines()))
+    assert after == before
+    assert [result["score"] for result in results] == [0, 10, 0, 10, 0]
+    assert set(results[1]["tests"][0]) == {"name", "score", "max_score", "output"}
+    assert (rows[1]["submission"], rows[1]["min_p"]) == ("'=张 三", "10")
+    assert "points outside" in rows[2]["notes"] and rows[2]["format_version"] == "1"
+
+
+def test_one_submission_gives_gradescopes_format(tmp_path):
+    write_homework(find_phase(1), tmp_path / "hw")
+    assert main(["grade", str(tmp_path / "hw"), "--json", str(tmp_path / "results.json")]) == 0
+    result = json.loads((tmp_path / "results.json").read_bytes())
+    assert result["score"] == 0 and result["extra_data"]["format_version"] == 1
+    assert [test["name"] for test in result["tests"]] == [
+        exercise.name for exercise in read_exercises(find_phase(1))
+    ]
+
+
+def test_folder_of_an_older_release_follows_the_reference_where_it_was_left_alone(tmp_path, runner):
+    """That release had no `column`, and another `Request.append`."""
+    path = homework(tmp_path) / "stepllm/filters.py"
+    path.write_bytes(path.read_bytes().replace(b"def column", b"def old_column"))
+    path = tmp_path / "stepllm/request.py"
+    old = replace_in(path.read_bytes(), "request.py::Request.append", ">=", "<")
+    path.write_bytes(old)
+    edit_manifest(tmp_path, lambda m: m["handed_out"].update(fingerprints({"request.py": old})))
+    reference = read_sources(find_phase(2).engine)
+    write_files(tmp_path / "stepllm", {"sampler.py": reference["sampler.py"]})
+    report = grade(tmp_path, runner)
+    assert earned(report) == ["min_p", "temperature"] and "another release" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    "change, explanation",
+    [
+        (lambda m: m.update(format_version=2), "format version 2"),
+        (lambda m: m.pop("tasks"), "damaged"),
+        (lambda m: m["tasks"].update(retired={}), "not this release's"),
+        (lambda m: m["tasks"]["min_p"][MIN_P].pop(), "min_p has changed"),
+    ],
+)
+def test_folder_that_no_longer_fits_is_refused(change, explanation, tmp_path, runner):
+    edit_manifest(homework(tmp_path), change)
+    report = grade(tmp_path, runner)
+    assert not report.marks and explanation in report.notes[0]
+
+
+def test_other_assignment_than_the_one_set_is_refused(tmp_path, runner):
+    assert "but phase 4 was set" in grade(homework(tmp_path), runner, "phase 4").notes[0]
+
+
+def test_editing_the_manifest_does_not_mend_a_bug(tmp_path, runner):
+    write_files(tmp_path, starter(find_phase(2), "more_repeats"))
+    edit_manifest(tmp_path, lambda m: m["handed_out"].clear())
+    assert "did not pass" in output(grade(tmp_path, runner), "more_repeats")
+
+
+@pytest.mark.slow
+def test_grading_works_without_fork(tmp_path, runner):
+    assert earned(grade(homework(tmp_path), replace(runner, fork=False))) == ["min_p"]
+
+
+def test_plain_pytest_works_in_a_folder_of_any_name(tmp_path):
+    folder = homework(tmp_path / "作业 2-final")
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "tests/test_sampling.py",
+            "-k",
+            "min_p_cuts or top_p_keeps",
+        ],
+        cwd=folder,
+        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert " passed" in done.stdout and "exercise top_p" in done.stdout, done.stdout

@@ -1,0 +1,87 @@
+"""Every exercise and hunt against its tests. `make test` runs a seeded sample of them."""
+
+import os
+import random
+
+import pytest
+
+from course.grade import grade
+from course.grade.runner import Runner
+from course.homework import write_homework
+from course.homework.starter import checks, read_sources, starter, unsolved, write_files
+from course.homework.tasks import read_exercises, read_hunts
+
+from .test_homework import PHASES, each_phase
+
+
+def sampled(read, count):
+    """Kernels and servers take too long to be in the sample."""
+    cases = [(phase, task) for phase in PHASES for task in read(phase)]
+    quick = [case for case in cases if case[0].number <= 6]
+    chosen = random.Random(os.environ.get("STEPLLM_SEED", "0")).sample(quick, count)
+    params = [
+        pytest.param(
+            p, t, id=f"{p.number}-{t.name}", marks=() if (p, t) in chosen else pytest.mark.slow
+        )
+        for p, t in cases
+    ]
+    return pytest.mark.parametrize("phase, task", params)
+
+
+@pytest.fixture(scope="module")
+def runner(tmp_path_factory):
+    return Runner(tmp_path_factory.mktemp("scratch"))
+
+
+def run(runner, phase, task, missing):
+    """The task's tests on the reference, less the missing tasks: as `pytest` in the folder."""
+    engine = unsolved(read_sources(phase.engine), missing)
+    files = {f"stepllm/{name}": content for name, content in engine.items()} | checks(phase)
+    return runner.run(files, task.tests, task.cpu_seconds)
+
+
+@each_phase
+def test_untouched_starter_scores_nothing(phase, tmp_path, runner):
+    write_homework(phase, tmp_path)
+    report = grade(tmp_path, runner)
+    assert (report.score, report.max_score, report.notes) == (0, 100, [])
+
+
+@pytest.mark.slow
+@each_phase
+def test_reference_scores_full_marks(phase, tmp_path, runner):
+    write_homework(phase, tmp_path)
+    write_files(tmp_path / "stepllm", read_sources(phase.engine))
+    report = grade(tmp_path, runner)
+    assert report.score == 100, report
+
+
+@sampled(read_exercises, 4)
+def test_one_solved_exercise_earns_exactly_its_points(phase, task, tmp_path, runner):
+    write_homework(phase, tmp_path)
+    others = [exercise for exercise in read_exercises(phase) if exercise != task]
+    write_files(tmp_path / "stepllm", unsolved(read_sources(phase.engine), others))
+    report = grade(tmp_path, runner)
+    assert {m.name: m.score for m in report.marks if m.score} == {task.name: task.points}, report
+
+
+@sampled(read_exercises, 4)
+def test_exercises_tests_cannot_pass_without_it(phase, task, runner):
+    assert f"exercise {task.name}:" in run(runner, phase, task, [task])
+
+
+@sampled(read_exercises, 2)
+def test_handouts_order_of_work_is_enough_to_pass_each_exercises_tests(phase, task, runner):
+    exercises = read_exercises(phase)
+    later = [e for e in exercises[exercises.index(task) + 1 :] if e.name not in task.needs]
+    assert run(runner, phase, task, later) is None
+
+
+@sampled(read_hunts, 3)
+def test_planted_bug_is_caught_and_its_fix_earns_the_points(phase, task, tmp_path, runner):
+    write_files(tmp_path, starter(phase, task.name))
+    (mark,) = grade(tmp_path, runner).marks
+    assert mark.score == 0 and "did not pass" in mark.output, mark
+    write_files(tmp_path / "stepllm", read_sources(phase.engine))
+    report = grade(tmp_path, runner)
+    assert report.score == task.points, report

@@ -1,0 +1,90 @@
+"""The student's folder holds all that is needed, and no answer."""
+
+import ast
+import json
+
+import pytest
+
+from course.__main__ import main
+from course.chapters import read_chapters
+from course.homework.source import digest, find_function, stub
+from course.homework.starter import read_sources, starter
+from course.homework.tasks import read_exercises, read_extension, read_hunts, read_questions
+from course.phases import all_phases, find_phase
+
+PHASES = [p for p in all_phases() if (p.path / "chapters.toml").exists() and read_exercises(p)]
+each_phase = pytest.mark.parametrize("phase", PHASES, ids=lambda phase: phase.name)
+
+
+@each_phase
+def test_every_chapter_has_an_exercise_and_every_phase_its_written_work(phase):
+    exercises = read_exercises(phase)
+    assert {e.chapter for e in exercises} == {chapter.name for chapter in read_chapters(phase)}
+    assert sum(e.points for e in exercises) == 100
+    assert sum(e.cpu_seconds for e in exercises) <= 110, "grading must take under two minutes"
+    names, targets = [e.name for e in exercises], [t for e in exercises for t in e.targets]
+    assert len(set(names)) == len(names) and len(set(targets)) == len(targets)
+    assert all(len(e.hints) == 3 and set(e.needs) <= set(names) for e in exercises)
+    assert read_questions(phase) and all(question.rubric for question in read_questions(phase))
+    assert read_extension(phase)
+    assert len(read_hunts(phase)) >= (2 if phase.number >= 2 else 0)
+
+
+@each_phase
+def test_starter_has_stubs_their_tests_and_nothing_that_tells(phase):
+    files = starter(phase)
+    assert not any(name.endswith((".toml", ".ipynb", ".pyc")) for name in files)
+    assert not any(name.endswith(".py") and "/" not in name for name in files)
+    for exercise in read_exercises(phase):
+        for target in exercise.targets:
+            function = find_function(files["stepllm/" + target.partition("::")[0]], target)
+            _, only = function.body
+            assert f"NotImplementedError('exercise {exercise.name}:" in ast.unparse(only)
+        assert all(hint in files["README.md"].decode() for hint in exercise.hints)
+    for task in [*read_exercises(phase), *read_hunts(phase)]:
+        for file, _, name in (test.partition("::") for test in task.tests):
+            assert f"def {name}".encode() in files[f"tests/{file}"]
+    pages = (files["README.md"] + files["ANSWERS.md"]).decode()
+    assert not any(item in pages for q in read_questions(phase) for item in q.rubric)
+
+
+@each_phase
+def test_hunt_changes_one_function_and_does_not_say_which(phase):
+    reference = read_sources(phase.engine)
+    for hunt in read_hunts(phase):
+        files, (file, name) = starter(phase, hunt.name), hunt.target.split("::")
+        assert [n for n in reference if files[f"stepllm/{n}"] != reference[n]] == [file]
+        planted = find_function(files[f"stepllm/{file}"], hunt.target)
+        assert digest(planted) != digest(find_function(reference[file], hunt.target))
+        assert file not in files["README.md"].decode()
+        assert name not in json.dumps(json.loads(files["homework.json"])["tasks"])
+
+
+def test_stub_keeps_decorators_and_a_long_signature_and_drops_the_comments():
+    head = b"@triton.jit\ndef kernel(\n    x,  # [n]\n):\n"
+    source = head + b"    # the trick\n    return x\n\n\nAFTER = 1\n"
+    stubbed = stub(source, "k.py::kernel", 'Split at "\\n"', "name")
+    assert stubbed.startswith(head) and stubbed.endswith(b"\n\n\nAFTER = 1\n")
+    assert b"trick" not in stubbed
+    assert ast.get_docstring(find_function(stubbed, "k.py::kernel")).strip() == 'Split at "\\n"'
+
+
+def test_folder_with_files_is_left_alone(tmp_path, capsys):
+    assert main(["homework", "1", "--out", str(tmp_path)]) == 0
+    (tmp_path / "README.md").write_text("mine", encoding="utf-8")
+    assert main(["homework", "1", "--out", str(tmp_path)]) == 1
+    assert "not an empty folder" in capsys.readouterr().err
+    assert (tmp_path / "README.md").read_text(encoding="utf-8") == "mine"
+
+
+def test_unknown_hunt_is_refused_with_the_known_ones(tmp_path, capsys):
+    assert main(["homework", "5", "--bug", "nope", "--out", str(tmp_path / "new")]) == 1
+    assert "stale_hits" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
+def test_list_and_rubric_are_printed(capsys):
+    assert main(["homework", "--list"]) == main(["homework", "4", "--rubric"]) == 0
+    printed = capsys.readouterr().out
+    assert "bpe_merge" in printed and "stale_hits" in printed
+    assert read_questions(find_phase(4))[0].rubric[0] in printed
