@@ -29,11 +29,11 @@ OTHER_WAYS = [
         0,
         "rope",
         "rope.py::rotate",
-        "z = as_complex(x) * torch.complex(*rotation)\nreturn torch.cat([z.real, z.imag], -1)",
-        "from .mine.planar import as_complex",
+        "z = planar(x) * torch.complex(*rotation)\nreturn torch.cat([z.real, z.imag], -1)",
+        "from .mine.planar import planar",
         {
             "mine/__init__.py": b"",
-            "mine/planar.py": b"import torch\nas_complex = lambda x: torch.complex(*x.chunk(2, -1))",
+            "mine/planar.py": b"import torch\nplanar = lambda x: torch.complex(*x.chunk(2, -1))",
         },
     ),
     (
@@ -105,7 +105,7 @@ def test_solution_written_another_way_earns_its_points(way, tmp_path, runner):
 @pytest.mark.parametrize(
     "body, end, explanation",
     [
-        ("pass", "", "test_min_p_cuts_at_a_fraction_of_the_best did not pass"),
+        ("pass", "", "assert survivors(keep_min_p"),
         ("1 / 0", "", "filters.py, in keep_min_p: 1 / 0"),
         ("if", "", "syntax error"),
         ("import sys; sys.exit(0)", "", "SystemExit"),

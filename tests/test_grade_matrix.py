@@ -13,12 +13,14 @@ from course.homework.tasks import read_exercises, read_hunts
 
 from .test_homework import PHASES, each_phase
 
+SEED = int(os.environ.get("STEPLLM_SEED", 0))
+
 
 def sampled(read, count):
     """Kernels and servers take too long to be in the sample."""
     cases = [(phase, task) for phase in PHASES for task in read(phase)]
     quick = [case for case in cases if case[0].number <= 6]
-    chosen = random.Random(os.environ.get("STEPLLM_SEED", "0")).sample(quick, count)
+    chosen = random.Random(SEED).sample(quick, count)
     params = [
         pytest.param(
             p, t, id=f"{p.number}-{t.name}", marks=() if (p, t) in chosen else pytest.mark.slow
@@ -30,7 +32,7 @@ def sampled(read, count):
 
 @pytest.fixture(scope="module")
 def runner(tmp_path_factory):
-    return Runner(tmp_path_factory.mktemp("scratch"))
+    return Runner(tmp_path_factory.mktemp("scratch"), SEED)
 
 
 def run(runner, phase, task, missing):

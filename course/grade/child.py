@@ -30,6 +30,10 @@ class Recorder:
             reason = "\n".join([line[1:] for line in lines if line.startswith("E ")] or lines[-1:])
             self.failure = f"{report.nodeid} could not be imported:\n{reason}"
 
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """This is where a `sys.exit` at the top level of a module ends up."""
+        self.failure = self.failure or self.explain("importing the engine", excinfo.value)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -68,10 +72,7 @@ def main(folder: Path, tests: list[str], hidden: list[str], seed: int, result: P
     sys.dont_write_bytecode = True
     recorder = Recorder(folder, hidden)
     options = ["-x", "-s", "--tb=no", "-p", "no:cacheprovider", f"--basetemp={folder}-tmp"]
-    try:
-        pytest.main([*options, *tests], plugins=[recorder])
-    except BaseException as error:  # pytest lets a SystemExit at import time through
-        recorder.failure = recorder.explain("importing the engine", error)
+    pytest.main([*options, *tests], plugins=[recorder])
     report = {"passed": recorder.passed, "failure": recorder.failure}
     result.write_text(json.dumps(report), encoding="utf-8")
     os._exit(0)  # without waiting for threads that the tests left behind

@@ -3,6 +3,9 @@
 import gc
 import importlib
 import os
+import threading
+
+from tqdm import tqdm
 
 os.environ.update(
     OMP_NUM_THREADS="1",
@@ -17,4 +20,5 @@ os.environ.update(
 )
 for library in "pytest", "hypothesis.strategies", "transformers.models.llama.modeling_llama":
     importlib.import_module(library)
+tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a stopped child would leak
 gc.freeze()  # or each child's collector would walk, and so copy, all of these libraries

@@ -53,16 +53,17 @@ does not cost the rest. When all are done, a plain `pytest` passes.
 
 def _section(number: int, exercise: Exercise) -> str:
     places = [target.split("::") for target in exercise.targets]
+    tests = " ".join(f"tests/{test}" for test in exercise.tests)
     lines = [
         f"## {number}. {exercise.title} (`{exercise.name}`)",
         f"{exercise.points} points, about {exercise.minutes} minutes.",
         exercise.goal.strip(),
         "Write " + " and ".join(f"`{name}` in `stepllm/{file}`" for file, name in places) + ".",
-        "```sh\npytest " + " ".join(f"tests/{test}" for test in exercise.tests) + "\n```",
+        f"```sh\npytest {tests}\n```",
     ]
     if exercise.needs:
         names = " and ".join(f"`{name}`" for name in exercise.needs)
-        lines.append(f"In your folder these tests pass only once you have also written {names}.")
+        lines.append(f"Some of these tests pass only once you have also written {names}.")
     for level, hint in zip(["a nudge", "the plan", "nearly there"], exercise.hints, strict=True):
         lines.append(f"<details><summary>Hint: {level}</summary>\n\n{hint}\n\n</details>")
     return "\n\n".join(lines) + "\n"
