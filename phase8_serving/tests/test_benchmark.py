@@ -95,6 +95,12 @@ def test_gaps_between_arrivals_are_exponential():
     assert statistics.stdev(gaps) == pytest.approx(0.25, rel=0.05)
 
 
+def test_arrivals_start_at_zero_and_are_the_same_in_every_run():
+    times = Load(rate=4).arrivals(9)
+    assert (len(times), times[0]) == (9, 0) and times == sorted(times) == Load(rate=4).arrivals(9)
+    assert Load().arrivals(3) == Load(concurrency=2).arrivals(3) == [0, 0, 0]
+
+
 def test_figures_come_from_timestamps_and_leave_failures_out(known_run):
     assert known_run.latencies() == {
         "ttft": [1, 3],
@@ -106,6 +112,15 @@ def test_figures_come_from_timestamps_and_leave_failures_out(known_run):
     assert (summary["completed"], summary["failed"], summary["ttft"]["p50"]) == (2, 2, 2)
     assert (known_run.throughput, known_run.cache_hit_rate) == (8 / 10, 10 / 40)
     assert "1 failed at 4 at a time: HTTP 429" in table([known_run])
+
+
+def test_an_answer_that_came_in_one_piece_has_no_time_per_token():
+    timings = [
+        Timing(10, 1, 1, chunk_times=[3], finished=3, output_tokens=1),
+        Timing(10, 4, 1, chunk_times=[5], finished=6, output_tokens=4),
+    ]
+    latencies = Run(SMALL, Load(), 0, timings).latencies()
+    assert latencies == {"ttft": [2, 4], "tpot": [], "itl": [], "total": [2, 5]}
 
 
 @pytest.mark.parametrize("concurrency, batch", [(1, 1), (3, 3), (None, 6)])

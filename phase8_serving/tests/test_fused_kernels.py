@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ..stepllm import filters
 from ..stepllm.cpu import top_p
-from ..stepllm.cpu.fused_kernels import rms_norm, swiglu
+from ..stepllm.cpu.fused_kernels import normalize, rms_norm, swiglu
 from ..stepllm.cpu.linear import BAND, ROWS, linear, pack
 from .helpers import PROMPTS, SamplingParams, answers, exactly, make_llm, random_tensor
 
@@ -40,6 +40,13 @@ def test_the_norm_equals_pytorchs():
     x, weight = random_tensor(5, 70) / 10, random_tensor(70, seed=1)
     ours = torch.from_numpy(rms_norm(x.numpy(), weight.numpy(), 1e-2))
     torch.testing.assert_close(ours, functional.rms_norm(x, [70], weight, 1e-2))
+
+
+def test_the_norm_can_overwrite_its_input():
+    x, weight = random_tensor(70), random_tensor(70, seed=1)
+    expected = functional.rms_norm(x, [70], weight, 1e-6)
+    normalize(x.numpy(), weight.numpy(), 1e-6, x.numpy())
+    torch.testing.assert_close(x, expected)
 
 
 def test_swiglu_equals_pytorchs_even_for_huge_gates():

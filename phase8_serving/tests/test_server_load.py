@@ -80,7 +80,7 @@ def test_200_clients_on_a_small_pool_get_their_own_answers_while_a_quarter_hang_
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_frees_its_blocks_and_its_place(stream):
-    llm = LLM(max_num_seqs=2)
+    llm = LLM(max_num_seqs=2, attention_backend="reference")
     gate, body = Gate(llm), LONG | {"stream": stream, "n": 2}
     with background_server(llm, max_queue=2) as url, http(url) as client:
         with send_raw(url, body), send_raw(url, body):
@@ -90,10 +90,27 @@ def test_a_client_that_leaves_frees_its_blocks_and_its_place(stream):
             assert (len(state["running"]), state["num_waiting"]) == (2, 1) and state["used_blocks"]
             full = client.post("/v1/completions", json=LONG)
             assert (full.status_code, full.headers["retry-after"]) == (429, "1")
-        wait_until(lambda: metrics(client)["requests_total:aborted"] == 2)
+        probe = {"prompt": [10**6], "n": 4}  # a 429 until all four places are free, then a 400
+        wait_until(lambda: client.post("/v1/completions", json=probe).status_code == 400)
         assert client.get("/state").json()["used_blocks"] == 0
+        assert metrics(client)["requests_total:aborted"] == 2
         gate.open()
         assert client.post("/v1/completions", json={"prompt": "A", "n": 4}).status_code == 200
+
+
+def test_the_sdk_gets_the_usage_in_a_last_chunk_only_if_it_asks():
+    request = {
+        "model": "tiny",
+        "messages": PANDA,
+        "max_tokens": 3,
+        "temperature": 0,
+        "stream": True,
+    }
+    with background_server(LLM(attention_backend="reference")) as url, sdk(url) as client:
+        create = client.chat.completions.create
+        *chunks, last = create(**request, stream_options={"include_usage": True})
+        assert last.choices == [] and last.usage.completion_tokens == len(chunks) == 3
+        assert [chunk.usage for chunk in create(**request)] == [None] * 3
 
 
 def test_a_client_that_never_reads_delays_neither_the_others_nor_the_shutdown(monkeypatch):

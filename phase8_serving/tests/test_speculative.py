@@ -24,6 +24,7 @@ from .helpers import (
     make_llm,
     oracle_greedy,
     oracle_logits,
+    random_tensor,
     seeded,
     tokenizer,
     whole_story,
@@ -45,13 +46,36 @@ def test_lookup_continues_the_latest_occurrence_of_the_longest_ending():
     assert look_up([1, 2, 3, 2], 2) == look_up([1], 2) == look_up([2, 9, 2, 2], 2) == []
 
 
+def test_lookup_compares_only_endings_within_its_limits():
+    tokens = [9, 1, 2, 3, 4, 7, 0, 1, 2, 3, 4, 8, 9, 1, 2, 3, 4]
+    assert (look_up(tokens, 1), look_up(tokens, 1, longest=5)) == ([8], [7])
+    assert look_up([1, 2, 3, 2], 2, shortest=1) == [3, 2]
+    assert look_up([1, 2, 3, 1, 2], 2, shortest=3) == []
+
+
 def test_rejection_sampling_turns_draws_from_q_into_draws_from_p():
-    p, q = torch.tensor([0.5, 0.3, 0.2, 0.0]), torch.tensor([0.1, 0.3, 0.0, 0.6])
+    p, q = torch.tensor([0.5, 0.3, 0.2, 0.0]), torch.tensor([0.1, 0.6, 0.0, 0.3])
     rows, rng = 6000, np.random.default_rng(SEED)
-    drafts = torch.from_numpy(rng.choice(4, rows, p=[0.1, 0.3, 0.0, 0.6]))
+    drafts = torch.from_numpy(rng.choice(4, rows, p=[0.1, 0.6, 0.0, 0.3]))
     tokens = rejection_sample(p.repeat(rows, 1), q.repeat(rows, 1), drafts, rng.spawn(rows))
     torch.testing.assert_close(tokens.bincount(minlength=4) / rows, p, atol=0.03, rtol=0)
     assert abs((tokens == drafts).float().mean() - p.minimum(q).sum()) < 0.03
+
+
+def test_each_draft_is_judged_by_its_own_row_and_generator():
+    p, q = (random_tensor(40, 6, seed=seed).softmax(dim=-1) for seed in (0, 1))
+    drafts = q.argmax(dim=-1)
+
+    def judge(rows):
+        generators = [np.random.default_rng([SEED, row]) for row in rows]
+        return rejection_sample(p[rows], q[rows], drafts[rows], generators).tolist()
+
+    assert judge(list(range(40))) == [judge([row])[0] for row in range(40)]
+
+
+def test_a_rejection_that_is_only_rounding_still_gives_a_possible_token():
+    p, q = torch.tensor([[0.0, 0.0, 1.0]]), torch.tensor([[0.0, 1e-9, 1.0]])
+    assert rejection_sample(p, q, torch.tensor([1]), [np.random.default_rng(SEED)]).tolist() == [2]
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
@@ -135,6 +159,17 @@ def test_accepted_drafts_enter_the_prefix_cache_and_rejected_ones_never_do():
         (result,) = llm.generate([tokens + [0]], exactly(1), use_tqdm=False)
         assert result.num_cached_tokens == len(tokens) - 1
         assert_greedy(result)
+
+
+@pytest.mark.parametrize(("length", "cached"), [(15, 12), (16, 12), (17, 16)])
+def test_a_follow_up_reuses_only_tokens_that_went_through_the_model(length, cached):
+    options = {"attention_backend": "reference", "block_size": 4, "max_kv_tokens": 64}
+    llm = make_llm(speculative_model="tiny", num_speculative_tokens=11, **options)
+    prompt = whole_story()[:6]
+    (answer,) = answers(llm, [prompt], exactly(length - len(prompt)))
+    (result,) = llm.generate([prompt + answer + [0]], exactly(2), use_tqdm=False)
+    assert result.num_cached_tokens == cached
+    assert_greedy(result)
 
 
 def distance_from_the_models_distribution():
