@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import LogLocator
 
 Matrix = list[list[int]]
 Points = dict[str, tuple[float, float]]  # a label, and (FLOPs per byte, FLOPs per second)
@@ -27,9 +28,9 @@ def tiles(scores: list[float], size: int, bests: list[float]) -> None:
     row.stairs(bests, edges, baseline=None, color="C0", lw=2, label="best so far, $m$")
     for i in range(1, count):
         shrink = np.exp(bests[i - 1] - bests[i])
-        row.text((i + 0.5) * size, bests[i] + 0.15, f"sums \u00d7 {shrink:.2f}", ha="center")
+        row.text((i + 0.5) * size, bests[i] + 0.15, f"\u00d7 {shrink:.2f}", ha="center")
     row.set(xticks=edges, xlabel="key", ylabel="score", ylim=(0, max(scores) + 1.8))
-    row.set_title("A better score shrinks what came before")
+    row.set_title("A better score shrinks the earlier sums")
     row.legend(loc="upper left", ncols=2)
 
 
@@ -43,6 +44,7 @@ def memory(lengths: list[int], peaks: dict[str, list[int]]) -> None:
     ax.set(xscale="log", yscale="log", xlim=(lengths[0] * 0.9, lengths[-1] * 1.4))
     ax.set_xticks(lengths, map(str, lengths))
     ax.minorticks_off()
+    ax.yaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="prompt length (tokens)", ylabel="peak extra memory (MiB)")
     ax.set_title(f"Twice the length: {growth[0]:.1f} times the memory, or {growth[1]:.1f} in tiles")
     ax.legend()
@@ -62,6 +64,10 @@ def roofline(bandwidth: float, peak: float, kernels: dict[str, Points]) -> None:
     ax.set(xscale="log", yscale="log", xlabel="arithmetic intensity (FLOPs per byte)")
     ax.set(ylabel="GFLOP/s", title=f"Below {ridge:.0f} FLOPs per byte, memory sets the limit")
     ax.margins(y=0.12)
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.minorticks_off()
+    for axis in ax.xaxis, ax.yaxis:
+        axis.set_major_formatter("{x:g}")
     ax.legend(loc="lower right")
 
 
@@ -80,7 +86,8 @@ def buckets(sizes: list[int], steps: list[tuple[int, int | None]]) -> None:
     run.bar(at, real * (padded == 0), 1, color="C7", label="no graph (prefill)")
     run.set(xlabel="step", ylabel="requests, with padding")
     run.set_title(f"{np.mean(padded > 0):.0%} of this run's steps fit a graph")
-    run.legend()
+    run.set_ylim(0, sizes[-1] * 1.2)
+    run.legend(loc="upper center", ncols=3, fontsize=9, columnspacing=1)
 
 
 def draw_matrix(ax: Axes, left: float, y: float, rows: Matrix, colour: str) -> None:
@@ -135,12 +142,13 @@ def drafts(steps: list[tuple[list[str], int, str]]) -> None:
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
 
 
-def tokens_per_step(a: float, measured: dict[int, float], formula: dict[int, float]) -> None:
-    _, ax = plt.subplots()
-    label = f"$(1 - a^{{k+1}}) / (1 - a)$ with $a$ = {a:.2f}"
-    ax.plot(list(formula), list(formula.values()), color="C1", label=label)
-    ax.plot(list(measured), list(measured.values()), "o", color="C0", label="measured")
-    ax.plot([0, max(formula)], [1, max(formula) + 1], ":", color="0.5", label="all accepted")
+def tokens_per_step(counts: list[int], runs: dict[str, tuple[list[float], list[float]]]) -> None:
+    """Each run has what was measured, and what the formula gives, for those numbers of drafts."""
+    _, ax = plt.subplots(figsize=(8, 3.6))
+    ax.plot(counts, np.add(counts, 1), ":", color="0.5", label="every draft accepted")
+    for i, (name, (measured, formula)) in enumerate(runs.items()):
+        ax.plot(counts, formula, color=f"C{i}", label=f"formula, {name}")
+        ax.plot(counts, measured, "os^D"[i % 4], color=f"C{i}", label="measured")
     ax.set(xlabel="drafts in a step, $k$", ylabel="tokens per step", ylim=(0, None))
-    ax.set_title("Each further draft adds less than the one before")
-    ax.legend(loc="upper left")
+    ax.set_title("The lower the acceptance rate, the sooner more drafts stop paying")
+    ax.legend(loc="upper left", fontsize=9)
