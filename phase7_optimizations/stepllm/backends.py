@@ -41,7 +41,14 @@ def pick_backend(
             raise ValueError(f"the numba backend needs float32 on a CPU, not {dtype} on {device}")
         from .cpu import layers, top_p
 
-        return Backend("numba", layers.NumbaKVCache, layers.fuse, top_p.keep_top_p, True)
+        return Backend(
+            "numba",
+            layers.NumbaKVCache,
+            layers.fuse,
+            top_p.keep_top_p,
+            widens_weights=True,
+            warm_up=layers.warm_up,
+        )
     if name == "reference" or (name == "auto" and device == CPU):
         return Backend()
     if name == "flash_attn":

@@ -36,7 +36,7 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load(_: Any, matrix: Any, row: Any) -> Any:
-    """The first LANES numbers of matrix[row], as float32. A uint16 matrix holds bfloat16.
+    """The first LANES numbers of matrix[row], as float32. An int16 matrix holds bfloat16.
 
     A bfloat16 is the upper half of a float32, so widening it is a shift, and loses nothing.
     """
@@ -87,19 +87,20 @@ def registers(_: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def prefetch(_: Any, matrix: Any, row: Any) -> Any:
-    """Start fetching matrix[row] from memory, without waiting. A row past the end does no harm."""
+def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Start fetching LANES numbers from matrix[row, column] on. Past the end, it does no harm."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        start = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
+        first = builder.gep(address(context, builder, signature, args), [args[2]])
+        start = builder.bitcast(first, cgutils.voidptr_t)
         int32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [start.type, int32, int32, int32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for offset in range(0, LANES * matrix.dtype.bitwidth // 8, 64):  # each cache line
             line = builder.gep(start, [int32(offset)])
-            builder.call(function, [line, int32(0), int32(3), int32(1)])  # read, keep, data
+            builder.call(function, [line, int32(0), int32(2), int32(1)])  # to read, into L2, data
 
-    return types.void(matrix, types.intp), emit
+    return types.void(matrix, types.intp, types.intp), emit
 
 
 @inner

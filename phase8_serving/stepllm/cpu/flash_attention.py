@@ -16,7 +16,7 @@ from numba import prange
 
 from .jit import Array, inner, kernel, parallel_kernel
 from .linear import multiply
-from .simd import LANES, ROWS, exp
+from .simd import LANES, ROWS, exp, prefetch
 
 Layout = tuple[Array, Array, Array]  # a batch's query_starts, positions and block_tables
 
@@ -38,11 +38,16 @@ def attend_one(
     block_size, head_dim = keys.shape[2:]
     best, total = np.float32(-np.inf), np.float32(0)
     out[:] = 0
-    for index in range((length + block_size - 1) // block_size):
+    last = (length - 1) // block_size
+    for index in range(last + 1):
         k, v = keys[table[index], head], values[table[index], head]
+        following = table[min(index + 1, last)]
         count = min(block_size, length - index * block_size)
         previous_best = best
         for j in range(count):
+            for d in range(0, head_dim, LANES):  # the CPU cannot guess where the next block is
+                prefetch(keys[following, head], j, d)
+                prefetch(values[following, head], j, d)
             score = np.float32(0)
             for d in range(head_dim):
                 score += q[d] * k[j, d]
@@ -162,5 +167,5 @@ def flash_attention(q: Array, keys: Array, values: Array, layout: Layout, thread
     """Causal attention for a whole batch, prefill and decode mixed. The result has q's shape."""
     out = np.empty_like(q)
     for thread in prange(threads):
-        attend_share(q, keys, values, layout, out, np.int64(thread), threads)
+        attend_share(q, keys, values, layout, out, np.int64(thread), threads)  # type: ignore[arg-type]
     return out

@@ -13,6 +13,8 @@ from .jit import Array, inner, kernel, parallel_kernel
 from .linear import Packed, linear
 from .simd import exp
 
+Step = tuple[Array, Array, Array, Layout, int]  # cosines, sines, slots, layout, threads
+
 
 @inner
 def normalize(x: Array, weight: Array, eps: float, out: Array) -> None:
@@ -94,7 +96,7 @@ def attention_block(
     x: Array,
     weights: tuple[Array, float, Packed, Array, Packed],
     cache: tuple[Array, Array],
-    step: tuple[Array, Array, Array, Layout, int],
+    step: Step,
 ) -> Array:
     norm, eps, qkv_proj, qk_norms, o_proj = weights
     keys, values = cache

@@ -3,7 +3,6 @@
 A tensor on the CPU and a NumPy array can share their memory, so nothing is copied on the way.
 """
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from ..llama import DecoderLayer
 from ..loader import Model
 from ..rope import Rotation
 from .flash_attention import Layout
-from .fused_kernels import attention_block, mlp_block, paged_attention
+from .fused_kernels import Step, attention_block, mlp_block, paged_attention
+from .huge_pages import Arena
 from .jit import Array, explain_the_wait, use_torch_threads
 from .linear import Packed, linear, pack
 from .simd import LANES
@@ -25,12 +25,15 @@ from .top_p import keep_top_p
 
 
 class NumbaKVCache(KVCache):
-    @cached_property
-    def arrays(self) -> list[tuple[Array, Array]]:
-        """Each layer's keys and values. Blocks only move whole, so the order within is ours."""
+    def __init__(self, *settings: Any) -> None:
+        super().__init__(*settings)
+        # Blocks only ever move whole, so the order within one is ours to choose.
         *outer, block_size, num_kv_heads, head_dim = self.pool.shape
-        pool = self.pool.numpy().reshape(*outer, num_kv_heads, block_size, head_dim)
-        return [(keys, values) for keys, values in pool]
+        pool = Arena().empty((*outer, num_kv_heads, block_size, head_dim), np.float32)
+        self.pool = torch.from_numpy(pool).view(self.pool.shape)
+        self.layers = [(keys, values) for keys, values in self.pool]
+        self.arrays = [(keys, values) for keys, values in pool]
+        self._step: tuple[Batch, Step] | None = None
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         qkv, slots = torch.cat([q, k, v], dim=1).numpy(), batch.slots.numpy()
@@ -39,16 +42,26 @@ class NumbaKVCache(KVCache):
         )
         return torch.from_numpy(out).view(q.shape)
 
+    def step(self, rotation: Rotation, batch: Batch) -> Step:
+        """What every layer needs to know of the batch. The first converts it for the rest."""
+        if self._step is None or self._step[0] is not batch:
+            cos, sin = rotation[0].numpy(), rotation[1].numpy()
+            self._step = (
+                batch,
+                (cos, sin, batch.slots.numpy(), layout_of(batch), use_torch_threads()),
+            )
+        return self._step[1]
+
 
 def layout_of(batch: Batch) -> Layout:
     return batch.query_starts.numpy(), batch.positions.numpy(), batch.block_tables.numpy()
 
 
-def merge(*projections: nn.Linear) -> Packed:
+def merge(arena: Arena, *projections: nn.Linear) -> Packed:
     """Projections of the same input, as one."""
-    biases = [projection.bias for projection in projections if projection.bias is not None]
-    weight = torch.cat([projection.weight for projection in projections])
-    return pack(weight, torch.cat(biases) if biases else None)
+    biases: list[Tensor] = [each.bias for each in projections if each.bias is not None]
+    weight = torch.cat([each.weight for each in projections])
+    return pack(weight, torch.cat(biases) if biases else None, arena)
 
 
 def floats(weight: Tensor) -> Array:
@@ -75,7 +88,7 @@ class PackedEmbedding(nn.Module):
         use_torch_threads()  # every forward call begins here
         panel, lane = np.divmod(token_ids.numpy(), LANES)
         rows = self.packed[0][panel, :, lane]
-        if rows.dtype == np.uint16:
+        if rows.dtype == np.int16:
             rows = (rows.astype(np.uint32) << 16).view(np.float32)
         return torch.from_numpy(rows)
 
@@ -84,7 +97,7 @@ class PackedEmbedding(nn.Module):
 
 
 class FusedAttention(nn.Module):
-    def __init__(self, layer: DecoderLayer) -> None:
+    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
         super().__init__()
         norm, old = layer.input_layernorm, layer.self_attn
         qk_norms = [floats(w) for w in (*old.q_norm.parameters(), *old.k_norm.parameters())]
@@ -92,25 +105,22 @@ class FusedAttention(nn.Module):
         self.weights = (
             floats(norm.weight),
             norm.eps,
-            merge(old.q_proj, old.k_proj, old.v_proj),
+            merge(arena, old.q_proj, old.k_proj, old.v_proj),
             np.array(qk_norms, np.float32).reshape(-1, old.head_dim),
-            merge(old.o_proj),
+            merge(arena, old.o_proj),
         )
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Tensor:
-        cos, sin = rotation
-        step = cos.numpy(), sin.numpy(), batch.slots.numpy(), layout_of(batch), use_torch_threads()
-        return torch.from_numpy(
-            attention_block(x.numpy(), self.weights, cache.arrays[self.layer], step)
-        )
+        arrays, step = cache.arrays[self.layer], cache.step(rotation, batch)
+        return torch.from_numpy(attention_block(x.numpy(), self.weights, arrays, step))
 
 
 class FusedMLP(nn.Module):
-    def __init__(self, layer: DecoderLayer) -> None:
+    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
         super().__init__()
         norm, old = layer.post_attention_layernorm, layer.mlp
-        gate_up_proj = merge(old.gate_proj, old.up_proj)
-        self.weights = floats(norm.weight), norm.eps, gate_up_proj, merge(old.down_proj)
+        gate_up_proj = merge(arena, old.gate_proj, old.up_proj)
+        self.weights = floats(norm.weight), norm.eps, gate_up_proj, merge(arena, old.down_proj)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.from_numpy(mlp_block(x.numpy(), self.weights))
@@ -119,38 +129,39 @@ class FusedMLP(nn.Module):
 class FusedLayer(nn.Module):
     """A decoder layer whose halves include their norms."""
 
-    def __init__(self, layer: DecoderLayer) -> None:
+    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
         super().__init__()
-        self.self_attn: nn.Module = FusedAttention(layer)
-        self.mlp: nn.Module = FusedMLP(layer)
+        self.self_attn: nn.Module = FusedAttention(layer, arena)
+        self.mlp: nn.Module = FusedMLP(layer, arena)
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
-        x += self.self_attn(x, rotation, batch, cache)
-        x += self.mlp(x)
-        return x
+        # The weights have swept the interpreter out of the CPU's cache, which makes even calling
+        # a module dear. Going straight to `forward` skips its search for hooks.
+        x.add_(self.self_attn.forward(x, rotation, batch, cache))
+        return x.add_(self.mlp.forward(x))
 
 
 def fuse(model: Model) -> None:
     """Replace modules one at a time, so that the weights are never all held twice."""
+    arena = Arena()
     for index in range(len(model.layers)):
         layer = model.layers[index]
         if isinstance(layer, DecoderLayer):
-            model.layers[index] = FusedLayer(layer)
+            model.layers[index] = FusedLayer(layer, arena)
             continue
         for name, module in list(layer.named_modules()):  # another architecture keeps its layers
             if isinstance(module, nn.Linear):
-                layer.set_submodule(name, PackedLinear(merge(module)))
-    table: Any = PackedEmbedding(model.embed_tokens)
-    model.lm_head = table if model.config.tied_embeddings else PackedEmbedding(model.lm_head)  # type: ignore[assignment]
-    model.embed_tokens = table
+                layer.set_submodule(name, PackedLinear(merge(arena, module)))
+    table, tied = PackedEmbedding(model.embed_tokens), model.config.tied_embeddings
+    model.set_submodule("lm_head", table if tied else PackedEmbedding(model.lm_head))
+    model.set_submodule("embed_tokens", table)
     model.float()  # what is left is small
-    warm_up(model)
 
 
 @torch.inference_mode()
-def warm_up(model: Model) -> None:
+def warm_up(model: Model, scratch: KVCache) -> None:
     """Run one token now, so that no request waits for the compiler."""
     zero, table = indices([0]), torch.zeros(1, 1, dtype=torch.int32)
     batch = Batch(zero, zero, indices([0, 1]), zero, zero, indices([1]), table)
     with explain_the_wait():
-        keep_top_p(model(batch, NumbaKVCache(model.config, 1, 1, 0)).softmax(dim=-1), [0.5])
+        keep_top_p(model(batch, scratch).softmax(dim=-1), [0.5])

@@ -10,24 +10,26 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from .huge_pages import Arena
 from .jit import Array, inner, parallel_kernel
 from .simd import LANES, ROWS, load, multiply_add, prefetch, registers, store
 
 Packed = tuple[Array, Array]  # panels [outputs / LANES, inputs, LANES], and the bias [outputs]
 
 BAND = 16 * ROWS  # rows of x that stay in the CPU's cache while all the panels pass by
-AHEAD = 32  # how far ahead of the arithmetic we ask for weights
+AHEAD = 64  # how many rows of a panel ahead of the arithmetic we ask for weights
 
 
-def pack(weight: Tensor, bias: Tensor | None = None) -> Packed:
+def pack(weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None) -> Packed:
     """Cut [outputs, inputs] into panels of LANES outputs, each in the order it will be read."""
     outputs, inputs = weight.shape
     weight = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
     if spare := -outputs % LANES:
         weight = torch.cat([weight, weight.new_zeros(spare, inputs)])
-    panels = weight.reshape(-1, LANES, inputs).transpose(1, 2).contiguous().numpy()
-    offsets = torch.zeros(outputs) if bias is None else bias.float()
-    return panels.view(np.uint16) if panels.dtype == np.int16 else panels, offsets.numpy()
+    ordered = weight.reshape(-1, LANES, inputs).transpose(1, 2)
+    panels = (arena or Arena()).empty(ordered.shape, ordered.numpy().dtype)
+    torch.from_numpy(panels).copy_(ordered)
+    return panels, (torch.zeros(outputs) if bias is None else bias.float()).numpy()
 
 
 @inner
@@ -37,7 +39,7 @@ def multiply_tile(a: Array, panel: Array, out: Array, rows: int) -> None:
     for row in range(rows):
         sums[row] = load(out, row)
     for k in range(len(panel)):
-        prefetch(panel, k + AHEAD)
+        prefetch(panel, k + AHEAD, 0)
         weights = load(panel, k)
         for row in range(rows):
             sums[row] = multiply_add(a[row, k], weights, sums[row])
