@@ -1,35 +1,28 @@
 """`race --scaling`: how time and memory grow with the work. Each measurement names its model."""
 
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from os import environ
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from phase8_serving.stepllm import LLM, TINY, SamplingParams
+from phase8_serving.stepllm import LLM, SamplingParams
 from phase8_serving.stepllm.batch import Batch
-from phase8_serving.stepllm.bench import WORKLOADS, HttpDriver, Load, Workload
+from phase8_serving.stepllm.bench import Workload
 from phase8_serving.stepllm.cpu.layers import NumbaKVCache
 from phase8_serving.stepllm.kv_cache import KVCache
 from phase8_serving.stepllm.model_config import read_config
 from phase8_serving.stepllm.request import Sample
 
-from ..phases import ROOT
-from .entrants import our_server
-from .isolate import in_fresh_process, thread_settings
+from .footprint import MIB, Figures, laptop, peak_memory, reset_peak_memory, server_memory, start_up
+from .isolate import in_fresh_process
 from .limit import fastest
 from .shapes import write_qwen3_shape
-
-Figures = dict[str, float]
-MIB = 2**20
 
 
 def step_times(llm: LLM, steps: int) -> tuple[float, float]:
@@ -50,83 +43,77 @@ def step_times(llm: LLM, steps: int) -> tuple[float, float]:
     return median(inside), median(outside)
 
 
+def in_turns(works: dict[str, Callable[[], float]], rounds: int) -> Figures:
+    """The median of what each returns. Taking turns makes a busy moment hit all of them alike."""
+    results = [{name: work() for name, work in works.items()} for _ in range(rounds)]
+    return {name: median(result[name] for result in results) for name in works}
+
+
 def queue(folder: Path, threads: int) -> Figures:
     """time per step outside the model, on the bundled model with 8 slots"""
-    figures = {}
-    for length in 100, 1_000, 10_000:
+
+    def queued(length: int) -> Callable[[], float]:
         llm = LLM(max_num_seqs=8, device="cpu")
         for i, job in enumerate(Workload(length, (8, 40), (20, 60)).jobs(256)):
             params = SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True)
             llm.engine.add_request(str(i), job.prompt_token_ids, params)
-        figures[f"{length:,} queued, microseconds"] = step_times(llm, 300)[1] * 1e6
-    return figures
+        return lambda: step_times(llm, 10)[1] * 1e6
+
+    return in_turns({f"{n:,} queued, microseconds": queued(n) for n in (100, 1_000, 10_000)}, 30)
 
 
 def prefill_attention(folder: Path, threads: int) -> Figures:
     """one layer's attention over a whole prompt"""
-    figures = {}
+    figures, names = {}, ("reference", "numba", "sdpa")
     for length in 400, 4_000:
-        for name in "reference", "numba", "sdpa":
-            seconds, extra = in_fresh_process(threads, attend_once, folder, name, length)
-            figures[f"{length:,} tokens, {name}, ms"] = seconds * 1e3
+        works = {f"{length:,} tokens, {n}, ms": attention(folder, n, length) for n in names}
+        figures |= in_turns({n: partial(milliseconds, work) for n, work in works.items()}, 9)
+        for name in names:
+            extra = in_fresh_process(threads, attention_memory, folder, name, length)
             figures[f"{length:,} tokens, {name}, extra MiB"] = extra / MIB
     return figures
 
 
-def attend_once(folder: Path, name: str, length: int) -> tuple[float, int]:
+def milliseconds(work: Callable[[], object]) -> float:
+    return fastest(work, 1) * 1e3
+
+
+def attention(folder: Path, name: str, length: int) -> Callable[[], object]:
     config = read_config(folder)
+    q = torch.randn(length, config.num_heads, config.head_dim)
+    k, v = torch.randn(2, length, config.num_kv_heads, config.head_dim)
+    if name == "sdpa":
+        q, k, v = (x.transpose(0, 1).contiguous()[None] for x in (q, k, v))
+        return lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     cache = (NumbaKVCache if name == "numba" else KVCache)(config, 16, length // 16, 0)
     cache.pool[0].zero_()  # the cache itself is not extra
+    rows, ends = torch.arange(length), torch.tensor([0, length])
+    table = torch.arange(length // 16, dtype=torch.int32)[None]
+    return lambda: cache.attend(0, q, k, v, Batch(rows, rows, ends, rows, rows, ends[1:], table))
 
-    def work(count: int) -> Callable[[], object]:
-        q = torch.randn(count, config.num_heads, config.head_dim)
-        k, v = torch.randn(2, count, config.num_kv_heads, config.head_dim)
-        if name == "sdpa":
-            q, k, v = (x.transpose(0, 1).contiguous()[None] for x in (q, k, v))
-            return lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        rows, ends = torch.arange(count), torch.tensor([0, count])
-        table = torch.arange(count // 16, dtype=torch.int32)[None]
-        return lambda: cache.attend(
-            0, q, k, v, Batch(rows, rows, ends, rows, rows, ends[1:], table)
-        )
 
-    work(32)()
-    attend, before = work(length), reset_peak_memory()
+def attention_memory(folder: Path, name: str, length: int) -> int:
+    attention(folder, name, 32)()  # load the kernels
+    attend, before = attention(folder, name, length), reset_peak_memory()
     attend()
-    extra = peak_memory() - before
-    return fastest(attend, 5 if length > 1000 else 50), extra
-
-
-def peak_memory() -> int:
-    """The most resident memory that this process has had, in bytes."""
-    status = Path("/proc/self/status")
-    if not status.exists():
-        raise ValueError("measuring peak memory needs Linux")
-    return int(status.read_text(encoding="utf-8").partition("VmHWM:")[2].split()[0]) * 1024
-
-
-def reset_peak_memory() -> int:
-    peak_memory()
-    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")
-    return peak_memory()
+    return peak_memory() - before
 
 
 def text(folder: Path, threads: int) -> Figures:
     """cost per token with stop strings and penalties"""
-    llm, figures = LLM(folder, device="cpu"), {}
+    llm = LLM(folder, device="cpu")
     story = llm.tokenizer.encode("The panda said 你好 🐼 and went home to sleep.\n" * 200)
     stop = ["The end.", "\n\nUser:", "sleep.\nThe fox"]
     params = SamplingParams(max_tokens=None, stop=stop, repetition_penalty=1.1, presence_penalty=1)
 
-    def append(length: int) -> None:
-        request = llm.engine.new_request("a", story[:1], params)
+    def append(length: int) -> float:
+        request, start = llm.engine.new_request("a", story[:1], params), time.perf_counter()
         for token_id in story[:length]:
             request.append(Sample(token_id))
+        return (time.perf_counter() - start) / length * 1e6
 
-    for length in 100, 1_000:
-        seconds = fastest(lambda length=length: append(length), 20)  # type: ignore[misc]
-        figures[f"{length:,} tokens, decoding and stops, microseconds"] = seconds / length * 1e6
-    return figures
+    label = "{:,} tokens, decoding and stops, microseconds".format
+    return in_turns({label(length): partial(append, length) for length in (100, 1_000)}, 50)
 
 
 def top_p(folder: Path, threads: int) -> Figures:
@@ -145,74 +132,6 @@ def top_p(folder: Path, threads: int) -> Figures:
         "sampling and all else, ms": outside * 1e3,
         "per cent of a step": 100 * outside / (inside + outside),
     }
-
-
-def server_memory(folder: Path, threads: int) -> Figures:
-    """the server's resident memory on the bundled model, 32 clients at a time"""
-    figures = {}
-    with our_server(TINY) as (url, pid):
-        driver = HttpDriver(url, read_config(TINY).vocab_size)
-        for done in range(2_000, 10_001, 2_000):
-            run = driver.run(Workload(2_000, (8, 64), (4, 16)), Load(concurrency=32), seed=done)
-            if run.failures:
-                raise ValueError(f"requests failed: {dict(run.failures)}")
-            figures[f"after {done:,} requests, MiB"] = psutil.Process(pid).memory_info().rss / MIB
-    return figures
-
-
-# Whole programs, so that each pays for its own imports and for nobody else's.
-PROGRAMS = {
-    "stepllm": """
-from phase8_serving.stepllm import LLM, SamplingParams
-llm = LLM(folder, device="cpu")
-params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-llm.generate([list(range(64))], params, use_tqdm=False)
-""",
-    "transformers": """
-import torch, transformers
-transformers.AutoTokenizer.from_pretrained(folder)
-model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-model.generate(torch.arange(64)[None], min_new_tokens=count, max_new_tokens=count, do_sample=False)
-""",
-}
-
-
-def run_program(name: str, folder: Path, threads: int, count: int) -> tuple[float, int]:
-    """Seconds from starting Python until `count` tokens are there, and the peak memory."""
-    report = "print(time.time(), open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    script = f"import time\nfolder, count = {str(folder)!r}, {count}{PROGRAMS[name]}{report}"
-    peak_memory()
-    start, settings = time.time(), environ | thread_settings(threads)
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, env=settings, capture_output=True, check=True
-    )
-    end, kibibytes = done.stdout.split()[-2:]
-    return float(end) - start, int(kibibytes) * 1024
-
-
-def start_up(folder: Path, threads: int) -> Figures:
-    """a new process: time to its first token, and its peak memory over 64 tokens in and 64 out"""
-    figures = {}
-    for name in PROGRAMS:
-        figures[f"{name}, peak MiB"] = run_program(name, folder, threads, 64)[1] / MIB
-        seconds = [run_program(name, folder, threads, 1)[0] for _ in range(3)]
-        figures[f"{name}, seconds to the first token"] = median(seconds)
-    return figures
-
-
-def laptop(folder: Path, threads: int) -> Figures:
-    """Qwen3-0.6B's shape with the default settings, with the whole KV cache in use"""
-    with tempfile.TemporaryDirectory() as scratch:
-        peak = in_fresh_process(threads, fill_the_cache, write_qwen3_shape(Path(scratch)))
-    return {"peak MiB": peak / MIB}
-
-
-def fill_the_cache(folder: Path) -> int:
-    llm = LLM(folder, device="cpu")
-    llm.engine.runner.worker.cache.pool.zero_()
-    prompts = [job.prompt_token_ids[:32] for job in WORKLOADS["mixed"].jobs(1000)]
-    llm.generate(prompts, SamplingParams(top_p=0.9, max_tokens=4), use_tqdm=False)
-    return peak_memory()
 
 
 PASSAGE = (

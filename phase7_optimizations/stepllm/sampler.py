@@ -30,8 +30,13 @@ def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Re
 
 def choose(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> Tensor:
     if all(request.params.greedy for request in requests):
-        return apply_penalties(logits, requests).argmax(dim=-1)
+        return argmax(apply_penalties(logits, requests))
     return draw(distribution(logits, requests, top_p), [generator(request) for request in requests])
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """On a CPU, NumPy's uses SIMD and PyTorch's does not."""
+    return torch.from_numpy(logits.numpy().argmax(axis=-1)) if logits.is_cpu else logits.argmax(-1)
 
 
 def apply_penalties(logits: Tensor, requests: list[Request]) -> Tensor:

@@ -14,7 +14,7 @@ from .huge_pages import Arena
 from .jit import Array, inner, parallel_kernel
 from .simd import LANES, ROWS, load, multiply_add, prefetch, registers, store
 
-Packed = tuple[Array, Array]  # panels [outputs / LANES, inputs, LANES], and the bias [outputs]
+Packed = tuple[Array, Array]  # panels [outputs / LANES, inputs, LANES weights], and the bias
 
 BAND = 16 * ROWS  # rows of x that stay in the CPU's cache while all the panels pass by
 AHEAD = 64  # how many rows of a panel ahead of the arithmetic we ask for weights
@@ -23,13 +23,25 @@ AHEAD = 64  # how many rows of a panel ahead of the arithmetic we ask for weight
 def pack(weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None) -> Packed:
     """Cut [outputs, inputs] into panels of LANES outputs, each in the order it will be read."""
     outputs, inputs = weight.shape
-    weight = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
     if spare := -outputs % LANES:
         weight = torch.cat([weight, weight.new_zeros(spare, inputs)])
-    ordered = weight.reshape(-1, LANES, inputs).transpose(1, 2)
-    panels = (arena or Arena()).empty(ordered.shape, ordered.numpy().dtype)
-    torch.from_numpy(panels).copy_(ordered)
+    in_pairs = weight.dtype == torch.bfloat16  # output i goes with output i + LANES / 2
+    halves = 2 if in_pairs else 1
+    ordered = weight.reshape(-1, halves, LANES // halves, inputs).permute(0, 3, 2, 1)
+    panels = (arena or Arena()).empty(ordered.shape[:3], np.int32 if in_pairs else np.float32)
+    target = torch.from_numpy(panels).view(torch.bfloat16 if in_pairs else torch.float32)
+    target.view(ordered.shape).copy_(ordered)
     return panels, (torch.zeros(outputs) if bias is None else bias.float()).numpy()
+
+
+def unpack_rows(panels: Array, rows: Array) -> Array:
+    """weight[rows], as float32."""
+    panel, lane = np.divmod(rows, LANES)
+    half, column = np.divmod(lane, panels.shape[2])
+    found: Array = panels[panel, :, column]
+    if found.dtype == np.int32:
+        found = np.where(half[:, None], found & (-1 << 16), found << 16).view(np.float32)
+    return found
 
 
 @inner
@@ -77,11 +89,13 @@ def apply_panel(x: Array, panel: Array, bias: Array, out: Array) -> None:
 
 @parallel_kernel
 def linear(x: Array, layer: Packed) -> Array:
-    """x @ weight.T + bias: [rows, inputs] -> [rows, outputs]. Each thread takes some panels."""
+    """x @ weight.T + bias: [rows, inputs] -> [rows, outputs]. Each thread takes a run of tiles."""
     panels, bias = layer
     out = np.empty((len(x), len(panels) * LANES), np.float32)
-    for first in range(0, len(x), BAND):
-        for p in prange(len(panels)):
-            band = x[first : first + BAND]
-            apply_panel(band, panels[p], bias[p * LANES :], out[first:, p * LANES :])
+    for top in range(0, len(x), BAND):
+        tiles = (min(BAND, len(x) - top) + ROWS - 1) // ROWS
+        for job in prange(len(panels) * tiles):
+            p, tile = divmod(np.int64(job), tiles)
+            first, column = top + tile * ROWS, p * LANES
+            apply_panel(x[first : first + ROWS], panels[p], bias[column:], out[first:, column:])
     return out if out.shape[1] == len(bias) else np.ascontiguousarray(out[:, : len(bias)])

@@ -19,8 +19,7 @@ from .flash_attention import Layout
 from .fused_kernels import Step, attention_block, mlp_block, paged_attention
 from .huge_pages import Arena
 from .jit import Array, explain_the_wait, use_torch_threads
-from .linear import Packed, linear, pack
-from .simd import LANES
+from .linear import Packed, linear, pack, unpack_rows
 from .top_p import keep_top_p
 
 
@@ -86,11 +85,7 @@ class PackedEmbedding(nn.Module):
 
     def forward(self, token_ids: Tensor) -> Tensor:
         use_torch_threads()  # every forward call begins here
-        panel, lane = np.divmod(token_ids.numpy(), LANES)
-        rows = self.packed[0][panel, :, lane]
-        if rows.dtype == np.int16:
-            rows = (rows.astype(np.uint32) << 16).view(np.float32)
-        return torch.from_numpy(rows)
+        return torch.from_numpy(unpack_rows(self.packed[0], token_ids.numpy()))
 
     def logits(self, x: Tensor) -> Tensor:
         return torch.from_numpy(linear(x.numpy(), self.packed))

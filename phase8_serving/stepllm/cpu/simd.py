@@ -23,6 +23,7 @@ ROWS = 6
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(ir.IntType(32), LANES)
+PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 VECTOR = type("Vector", (types.Type,), {})("Vector")
 register_model(type(VECTOR))(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
@@ -36,18 +37,21 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load(_: Any, matrix: Any, row: Any) -> Any:
-    """The first LANES numbers of matrix[row], as float32. An int16 matrix holds bfloat16.
+    """The first LANES numbers of matrix[row]. An int32 matrix holds two bfloat16 in each element.
 
-    A bfloat16 is the upper half of a float32, so widening it is a shift, and loses nothing.
+    A bfloat16 is the upper half of a float32, so widening loses nothing: a shift gives the first
+    half of the vector from the lower numbers, and a mask gives the rest from the upper ones.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored = FLOATS if matrix.dtype == types.float32 else ir.VectorType(ir.IntType(16), LANES)
+        stored = FLOATS if matrix.dtype == types.float32 else PAIRS
         pointer = builder.bitcast(address(context, builder, signature, args), stored.as_pointer())
-        value = builder.load(pointer, align=2)
+        value = builder.load(pointer, align=4)
         if stored is FLOATS:
             return value
-        return builder.bitcast(builder.shl(builder.zext(value, INTS), INTS([16] * LANES)), FLOATS)
+        lower, upper = builder.shl(value, PAIRS(16)), builder.and_(value, PAIRS(-1 << 16))
+        both = builder.shuffle_vector(lower, upper, INTS(list(range(LANES))))
+        return builder.bitcast(both, FLOATS)
 
     return VECTOR(matrix, types.intp), emit
 
@@ -96,7 +100,8 @@ def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
         int32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [start.type, int32, int32, int32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in range(0, LANES * matrix.dtype.bitwidth // 8, 64):  # each cache line
+        size = LANES * (4 if matrix.dtype == types.float32 else 2)
+        for offset in range(0, size, 64):  # each cache line
             line = builder.gep(start, [int32(offset)])
             builder.call(function, [line, int32(0), int32(2), int32(1)])  # to read, into L2, data
 
