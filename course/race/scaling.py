@@ -64,7 +64,8 @@ def queue(folder: Path, threads: int) -> Figures:
 
 def prefill_attention(folder: Path, threads: int) -> Figures:
     """one layer's attention over a whole prompt"""
-    figures, names = {}, ("reference", "numba", "sdpa")
+    figures: Figures = {}
+    names = "reference", "numba", "sdpa"
     for length in 400, 4_000:
         works = {f"{length:,} tokens, {n}, ms": attention(folder, n, length) for n in names}
         figures |= in_turns({n: partial(milliseconds, work) for n, work in works.items()}, 9)
