@@ -9,16 +9,16 @@ kernels can be read without reading on: the first line of each docstring is all 
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
 
 from .jit import inner
 
 # A vector spans several registers. ROWS of them, and one more for the weights, have to fit:
 # AVX-512 has 32 registers of 16 floats, AVX2 16 registers of 8, and Arm 32 registers of 4.
-LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 64 if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else 16
 ROWS = 6
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
