@@ -26,7 +26,7 @@ PEERS = [
 ]
 ENTRANTS = [OURS, "stepllm-http", *PEERS]
 
-PAGE, BATCH_TOKENS = 16, 256  # for its continuous batching
+PAGE, BATCH_TOKENS = 64, 256  # for its continuous batching
 
 Timer = Callable[[Workload, int], float]  # a workload and a seed -> seconds
 
@@ -129,7 +129,10 @@ def continuous_batching(model: Any, jobs: list[Job]) -> float:
     manager = model.continuous_batching_context_manager(
         GenerationConfig(do_sample=False, eos_token_id=-1),  # type: ignore[no-untyped-call]
         continuous_batching_config=ContinuousBatchingConfig(
-            page_size=PAGE, num_blocks=2 * pages, max_batch_tokens=BATCH_TOKENS
+            page_size=PAGE,
+            num_blocks=2 * pages,
+            max_batch_tokens=BATCH_TOKENS,
+            auto_switch_to_flash=False,
         ),
     )
     with manager as engine:
