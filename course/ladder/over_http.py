@@ -1,12 +1,14 @@
 """The last rung: the same prompts, sent to a real server."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import httpx2
 
-from phase8_serving.stepllm.server import background_server
+from phase8_serving.stepllm.server.config import ServerConfig
+from phase8_serving.stepllm.server.run import WebServer
 
 from .rungs import Answer
 
@@ -23,7 +25,12 @@ def through_a_server(llm: Any) -> Iterator[Answer]:
 
     def answer(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         body = {"prompt": prompts, "max_tokens": max_tokens, "temperature": 0}
-        reply = client.post("/v1/completions", json=body | {"repetition_penalty": 1})
+        call = caller.submit(client.post, "/v1/completions", json=body | {"repetition_penalty": 1})
+        call.add_done_callback(lambda _: web.engine_loop.stop())
+        # As in `stepllm serve`, the engine keeps the main thread. On another it would get a second
+        # team of OpenMP workers, which competes with the first.
+        web.engine_loop.run()
+        reply = call.result()
         if reply.is_error:
             raise ValueError(f"the server refused the workload: {reply.text}")
         outputs = [finished[tuple(prompt)] for prompt in prompts]
@@ -33,7 +40,8 @@ def through_a_server(llm: Any) -> Iterator[Answer]:
 
     llm.engine.step = noting_step
     with (
-        background_server(llm) as url,
-        httpx2.Client(base_url=url, timeout=None, trust_env=False) as client,
+        ThreadPoolExecutor(1) as caller,
+        WebServer(llm, ServerConfig(), "127.0.0.1", 0).running() as web,
+        httpx2.Client(base_url=web.url, timeout=None, trust_env=False) as client,
     ):
         yield answer
