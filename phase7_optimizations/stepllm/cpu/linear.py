@@ -93,9 +93,12 @@ def linear(x: Array, layer: Packed) -> Array:
     panels, bias = layer
     out = np.empty((len(x), len(panels) * LANES), np.float32)
     for top in range(0, len(x), BAND):
-        tiles = (min(BAND, len(x) - top) + ROWS - 1) // ROWS
+        rows = min(BAND, len(x) - top)
+        tiles = (rows + ROWS - 1) // ROWS
         for job in prange(len(panels) * tiles):
             p, tile = divmod(np.int64(job), tiles)
-            first, column = top + tile * ROWS, p * LANES
-            apply_panel(x[first : first + ROWS], panels[p], bias[column:], out[first:, column:])
+            # 8 rows go as 4 + 4, not 6 + 2: in a thin tile, each sum waits for its previous term.
+            first, last = top + tile * rows // tiles, top + (tile + 1) * rows // tiles
+            column = p * LANES
+            apply_panel(x[first:last], panels[p], bias[column:], out[first:, column:])
     return out if out.shape[1] == len(bias) else np.ascontiguousarray(out[:, : len(bias)])
