@@ -47,6 +47,6 @@ def test_the_limit_is_the_slower_of_memory_and_arithmetic_and_counts_a_prefix_on
 
 def test_the_table_compares_medians():
     speeds = {"mixed": {"stepllm": [10, 30, 1000], "peer": [20, 15, 5]}}
-    lines = table(speeds, {"mixed": 60}, Rates(1e9, 1e9)).splitlines()
+    lines = table(speeds, {"mixed": 60}, {"mixed": [60, 40]}, Rates(1e9, 1e9)).splitlines()
     assert lines[-2].split() == ["peer", "15.0", "5.0", "to", "20.0", "2.00x"]
-    assert lines[-1].endswith("50%")
+    assert lines[-1].split()[-5:] == ["60.0", "40.0", "to", "60.0", "50%"]

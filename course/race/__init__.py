@@ -96,13 +96,16 @@ def race(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
                 bar.update()
             order.reverse()  # so that a machine that warms up or gets busy favours nobody
     best = Rates(max(r.bytes_per_second for r in rates), max(r.flops_per_second for r in rates))
-    limits = {}
+    limits, each_round = {}, dict[str, list[float]]()
     for workload in args.workloads:
         jobs = WORKLOADS[workload].jobs(read_config(folder).vocab_size)
         prompts, lengths = [job.prompt_token_ids for job in jobs], [job.max_tokens for job in jobs]
-        limits[workload] = sum(lengths) / shortest_time(folder, prompts, lengths, best)
-    print(table(speeds, limits, best))
-    return {"rates": asdict(best), "tokens_per_second": speeds, "limits": limits}
+        limits[workload], *each_round[workload] = (
+            sum(lengths) / shortest_time(folder, prompts, lengths, r) for r in [best, *rates]
+        )
+    print(table(speeds, limits, each_round, best))
+    results = {"rates": asdict(best), "tokens_per_second": speeds, "limits": limits}
+    return results | {"limits_by_round": each_round}
 
 
 def scale(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
