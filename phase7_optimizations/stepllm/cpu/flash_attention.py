@@ -21,6 +21,7 @@ from .simd import LANES, ROWS, exp, prefetch
 Layout = tuple[Array, Array, Array]  # a batch's query_starts, positions and block_tables
 
 TILE = 16 * ROWS  # keys at a time, in prefill
+QUERIES = 64  # that share a tile: a multiple of LANES, and enough for a loop to become SIMD
 
 
 @inner
@@ -80,25 +81,26 @@ def load_tile(cache: Array, head: int, table: Array, start: int, tile: Array) ->
 
 @inner
 def online_softmax(scores: Array, best: Array, total: Array, shrink: Array, mixed: Array) -> None:
-    """Take in one tile of scores [keys, LANES], with a query in each lane.
+    """Take in one tile of scores [keys, lanes], with a query in each lane.
 
-    Raise `best` [LANES] to cover the tile, and turn the scores into exp(score - best) in place.
-    Scale `total` [LANES] and `mixed` [head_dim, LANES] down to the new best, then add the tile's
-    weights to `total`. `shrink` [LANES] is scratch space.
+    Raise `best` [lanes] to cover the tile, and turn the scores into exp(score - best) in place.
+    Scale `total` [lanes] and `mixed` [head_dim, lanes] down to the new best, then add the tile's
+    weights to `total`. `shrink` [lanes] is scratch space.
     """
-    for lane in range(LANES):
+    lanes = len(best)
+    for lane in range(lanes):
         shrink[lane] = best[lane]
     for j in range(len(scores)):
-        for lane in range(LANES):
+        for lane in range(lanes):
             best[lane] = max(best[lane], scores[j, lane])
-    for lane in range(LANES):
+    for lane in range(lanes):
         shrink[lane] = exp(shrink[lane] - best[lane])
         total[lane] *= shrink[lane]
     for d in range(len(mixed)):
-        for lane in range(LANES):
+        for lane in range(lanes):
             mixed[d, lane] *= shrink[lane]
     for j in range(len(scores)):
-        for lane in range(LANES):
+        for lane in range(lanes):
             scores[j, lane] = exp(scores[j, lane] - best[lane])
             total[lane] += scores[j, lane]
 
@@ -107,11 +109,11 @@ def online_softmax(scores: Array, best: Array, total: Array, shrink: Array, mixe
 def attend_many(
     q: Array, keys: Array, values: Array, head: int, table: Array, positions: Array, out: Array
 ) -> None:
-    """Up to LANES queries [count, head_dim] at once, so that both products are matrix products."""
+    """Many queries [count, head_dim] at once, so that both products are matrix products."""
     count, head_dim = q.shape
-    queries, mixed = np.zeros((2, head_dim, LANES), np.float32)
-    best, total, shrink = np.zeros((3, LANES), np.float32)
-    all_scores = np.empty((TILE, LANES), np.float32)
+    queries, mixed = np.zeros((2, head_dim, QUERIES), np.float32)
+    best, total, shrink = np.zeros((3, QUERIES), np.float32)
+    all_scores = np.empty((TILE, QUERIES), np.float32)
     all_tokens = np.empty((TILE, head_dim), np.float32)
     best[:] = -np.inf
     for lane in range(count):
@@ -122,14 +124,16 @@ def attend_many(
         scores, tile = all_scores[: length - start], all_tokens[: length - start]
         scores.fill(0)
         load_tile(keys, head, table, start, tile)
-        multiply(tile, queries, scores)
+        for lane in range(0, count, LANES):
+            multiply(tile, queries[:, lane:], scores[:, lane:])
         for j in range(max(0, positions[0] + 1 - start), len(scores)):  # the causal mask
             for lane in range(count):
                 if start + j > positions[lane]:
                     scores[j, lane] = -np.inf
         online_softmax(scores, best, total, shrink, mixed)
         load_tile(values, head, table, start, tile)
-        multiply(tile.T, scores, mixed)
+        for lane in range(0, count, LANES):
+            multiply(tile.T, scores[:, lane:], mixed[:, lane:])
     for lane in range(count):
         for d in range(head_dim):
             out[lane, d] = mixed[d, lane] / total[lane]
@@ -146,11 +150,11 @@ def attend_share(
     for request, table in enumerate(tables):
         begin, end = query_starts[request] * group, query_starts[request + 1] * group
         for head in range(len(q)):
-            for first in range(begin, end, LANES):
+            for first in range(begin, end, QUERIES):
                 job += 1
                 if job % threads != thread:
                     continue
-                last = min(first + LANES, end)
+                last = min(first + QUERIES, end)
                 if last - first > LANES // 4:
                     at = positions[np.arange(first, last) // group]
                     attend_many(
