@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 HERE = Path(__file__).parent
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 GRACE = 8  # seconds before its deadline at which a job stops measuring, to report what it has
+PEER_BATCH = 64  # requests in one call of `generate`
 SECONDS = {  # for each job, in the order they run: 460 together
     "tests": 150,
     "machine": 15,
@@ -115,18 +116,20 @@ def transformers_engine(folder: Path) -> Generate:
     import transformers
 
     library: Any = transformers
+    # cuDNN's attention makes a new plan for every new length, which is every step of `generate`.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with (device := pick_device("auto")):
         config = library.AutoConfig.from_pretrained(folder)
         model = library.AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
 
     def generate(requests: Requests, temperature: float, deadline: float) -> int:
-        # Batches of similar output lengths waste few steps, and 64 at a time fit in 24 GB.
+        # Batches of similar output lengths waste few steps.
         ordered, tokens = sorted(requests, key=lambda request: request[1]), 0
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0}
-        for first in range(0, len(ordered), 64):
+        for first in range(0, len(ordered), PEER_BATCH):
             if time.time() >= deadline:
                 break
-            batch = ordered[first : first + 64]
+            batch = ordered[first : first + PEER_BATCH]
             width = max(len(prompt) for prompt, _ in batch)
             ids = torch.tensor([[-1] * (width - len(p)) + p for p, _ in batch], device=device)
             output = model.generate(
