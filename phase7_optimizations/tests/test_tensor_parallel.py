@@ -197,7 +197,15 @@ def test_each_of_two_ranks_holds_half_the_weights_and_half_of_each_block(pair):
     assert 2 * worker.cache.pool.nbytes == LLM(**CRAMPED).engine.runner.worker.cache.pool.nbytes
 
 
-def test_ctrl_c_between_two_all_reduces_leaves_the_ranks_in_step(pair):
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_between_two_all_reduces_leaves_the_ranks_in_step(pair, interruptible):
     layer, handler = pair.engine.runner.worker.model.layers[0], signal.getsignal(signal.SIGINT)
     with (
         layer.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT)),
