@@ -12,8 +12,9 @@ from .model.batch import build_batch
 from .model.kv_cache import KVCache
 from .model.model_config import read_config
 from .sampling.sampler import sample, with_forks
+from .sampling.scoring import take_scores
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample
+from .scheduling.request import Request, Sample, Scores
 
 
 class Runner:
@@ -30,10 +31,12 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
-        """Compute the plan's chunks, and return the next token of each request that caught up."""
+    def run(self, plan: Plan) -> list[tuple[Request, Sample | Scores]]:
+        """Compute the chunks. Return any scores, then the next token of each that caught up."""
         self.cache.move(plan.moves)
-        logits = self.model(build_batch(plan.chunks, self.block_size).to(self.device), self.cache)
+        batch = build_batch(plan.chunks, self.block_size, plan.scored)
+        logits = self.model(batch.to(self.device), self.cache)
+        logits, scores = take_scores(logits, plan.scored)
         requests = [chunk.request for chunk in plan.chunks if chunk.samples]
         logits, requests = with_forks(logits, requests)
-        return list(zip(requests, sample(logits, requests), strict=True))
+        return [*scores, *zip(requests, sample(logits, requests), strict=True)]

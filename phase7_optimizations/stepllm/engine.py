@@ -20,7 +20,7 @@ from .outputs import CompletionOutput, RequestOutput
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample
+from .scheduling.request import Request, Sample, Scores
 from .scheduling.scheduler import Scheduler
 from .scheduling.stats import Stats, StepTrace
 from .text.chat import ChatTemplate
@@ -60,6 +60,7 @@ class Engine:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, got {params!r}")
         check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
+        check_int("prompt_logprobs", params.prompt_logprobs or 0, 0, self.model_config.vocab_size)
         token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
         check_room(len(token_ids), "max_model_len", self.max_model_len)
         check_room(len(token_ids), "max_kv_tokens", self.scheduler.kv.capacity)
@@ -141,10 +142,10 @@ class Engine:
         try:
             started = time.perf_counter()
             plan = self.scheduler.schedule()
-            samples = self.runner.run(plan)
-            before = {r.request_id: self.requests[r.request_id] for r, _ in samples}
-            bookmarks = [request.bookmark() for request, _ in samples]
-            return self._update(plan, samples, started)
+            results = self.runner.run(plan)
+            before = {r.request_id: self.requests[r.request_id] for r, _ in results}
+            bookmarks = [request.bookmark() for request, _ in results]
+            return self._update(plan, results, started)
         except BaseException:
             # Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
             # So the step is undone. All else can be computed again from the tokens before it.
@@ -155,23 +156,27 @@ class Engine:
             raise
 
     def _update(
-        self, plan: Plan, samples: list[tuple[Request, Sample]], started: float
+        self, plan: Plan, results: list[tuple[Request, Sample | Scores]], started: float
     ) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
-        gained = self._hand_out(plan, samples)
+        gained = self._hand_out(plan, results)
         self._forget_rejected_drafts(plan)
         self._record(plan, gained, started)
         self._fork_and_retire(plan)
         return self._answers(gained)
 
-    def _hand_out(self, plan: Plan, samples: list[tuple[Request, Sample]]) -> list[Request]:
-        """Note what was computed and append the new tokens. Return the request of each."""
+    def _hand_out(
+        self, plan: Plan, results: list[tuple[Request, Sample | Scores]]
+    ) -> list[Request]:
+        """Note what was computed, and append scores and tokens. Return each token's request."""
         for chunk in plan.chunks:
             chunk.request.num_computed_tokens = chunk.end
         gained = []
-        for request, sample in samples:
-            if request.finish_reason is None:  # it may have ended in the middle of its drafts
-                request.append(sample)
+        for request, result in results:
+            if isinstance(result, Scores):
+                request.prompt_logprobs += result.logprobs
+            elif request.finish_reason is None:  # its scoring or an earlier draft may have ended it
+                request.append(result)
                 gained.append(request)
         return gained
 
@@ -228,8 +233,9 @@ class Engine:
 
     def _output(self, samples: list[Request]) -> RequestOutput:
         first, completions = samples[0], [self._completion(request) for request in samples]
+        scores = None if first.params.prompt_logprobs is None else list(first.prompt_logprobs)
         return RequestOutput(
-            first.request_id, first.prompt_token_ids, completions, first.num_cached_tokens
+            first.request_id, first.prompt_token_ids, completions, first.num_cached_tokens, scores
         )
 
     def _completion(self, request: Request) -> CompletionOutput:

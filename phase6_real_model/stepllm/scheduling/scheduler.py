@@ -71,6 +71,9 @@ class Scheduler:
         plan.chunks.append(Chunk(request, start, request.token_ids[start : start + count]))
         plan.budget -= count
         self.kv.publish(plan.chunks[-1])
+        # A chunk that is computed again after a preemption may have been scored the first time.
+        if (unscored := request.unscored) and unscored.start < start + count:
+            plan.scored[request] = range(unscored.start, min(unscored.stop, start + count))
 
     def _preempt(self, plan: Plan) -> None:
         """Evict the newest running request. It keeps its tokens, and is the next to be admitted.

@@ -25,6 +25,13 @@ class Sample:
     failed: bool = False  # the logits were not numbers, so the token means nothing
 
 
+@dataclass(frozen=True)
+class Scores:
+    """The logprobs of the next few tokens of a prompt."""
+
+    logprobs: list[dict[int, Logprob] | None]
+
+
 @dataclass(eq=False)
 class Request:
     request_id: str
@@ -44,6 +51,8 @@ class Request:
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
     index: int = 0  # which of the prompt's n samples this is
     forks: list["Request"] = field(default_factory=list)  # samples that wait for this one's prompt
+    # Grows as the prompt is scored. Nothing predicts the first token, so its entry is None.
+    prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
 
     @property
     def name(self) -> str:
@@ -53,6 +62,16 @@ class Request:
     @property
     def output_token_ids(self) -> list[int]:
         return self.token_ids[len(self.prompt_token_ids) :]
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, each to score the prompt token after it.
+
+        Scores outlive a preemption, and the first sample keeps them for all n.
+        """
+        if self.params.prompt_logprobs is None or self.index:
+            return range(0)
+        return range(len(self.prompt_logprobs) - 1, len(self.prompt_token_ids) - 1)
 
     def append(self, sample: Sample) -> None:
         """Add a token, and set `finish_reason` if it is the last. A stop token beats the limit."""
@@ -73,10 +92,12 @@ class Request:
     def bookmark(self) -> Callable[[], None]:
         """Return a function that takes this unfinished answer back to where it is now."""
         num_tokens, num_logprobs = len(self.token_ids), len(self.logprobs)
+        num_scores = len(self.prompt_logprobs)
         detokenizer = self.detokenizer.copy()
 
         def rewind() -> None:
             del self.token_ids[num_tokens:], self.logprobs[num_logprobs:]
+            del self.prompt_logprobs[num_scores:]
             self.finish_reason = None
             self.detokenizer = detokenizer
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..common.device import send
 from ..scheduling.plan import Chunk
+from ..scheduling.request import Request
 
 
 @dataclass
@@ -30,8 +31,13 @@ class Batch:
         return Batch(**{name: send(tensor, device) for name, tensor in vars(self).items()})
 
 
-def build_batch(chunks: list[Chunk], block_size: int) -> Batch:
-    """Flatten the chunks. Those that sample want logits for their last real token and drafts."""
+def build_batch(
+    chunks: list[Chunk], block_size: int, scored: dict[Request, range] | None = None
+) -> Batch:
+    """Flatten the chunks. Those that sample want logits for their last real token and drafts.
+
+    After all of those come the logits at any `scored` positions.
+    """
     starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
     logit_rows = [
         row
@@ -39,6 +45,9 @@ def build_batch(chunks: list[Chunk], block_size: int) -> Batch:
         if chunk.samples
         for row in range(end - 1 - chunk.num_drafts, end)
     ]
+    if scored:
+        for chunk, first_row in zip(chunks, starts, strict=False):
+            logit_rows += [first_row + p - chunk.start for p in scored.get(chunk.request, ())]
     tables = np.zeros((len(chunks), max(len(chunk.request.blocks) for chunk in chunks)), np.int32)
     for row, chunk in zip(tables, chunks, strict=True):
         row[: len(chunk.request.blocks)] = chunk.request.blocks

@@ -72,6 +72,9 @@ class Scheduler:
         plan.chunks.append(Chunk(request, start, request.token_ids[start : start + count]))
         plan.budget -= count
         self.kv.publish(plan.chunks[-1])
+        # A chunk that is computed again after a preemption may have been scored the first time.
+        if (unscored := request.unscored) and unscored.start < start + count:
+            plan.scored[request] = range(unscored.start, min(unscored.stop, start + count))
 
     def _make_room_for_drafts(self, plan: Plan) -> None:
         """Guesses get only the budget and the blocks that real work has left over."""

@@ -8,8 +8,9 @@ from .engine_config import EngineConfig
 from .execution.worker import Worker
 from .model.batch import build_batch
 from .sampling.sampler import sample, with_forks
+from .sampling.scoring import take_scores
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample
+from .scheduling.request import Request, Sample, Scores
 
 
 class Runner:
@@ -21,10 +22,12 @@ class Runner:
         self.max_kv_tokens = num_blocks * self.block_size
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
-        """Compute the plan's chunks, and return the next token of each request that caught up."""
-        logits = self.worker.forward(build_batch(plan.chunks, self.block_size), plan.moves)
+    def run(self, plan: Plan) -> list[tuple[Request, Sample | Scores]]:
+        """Compute the chunks. Return any scores, then the next token of each that caught up."""
+        batch = build_batch(plan.chunks, self.block_size, plan.scored)
+        logits = self.worker.forward(batch, plan.moves)
+        logits, scores = take_scores(logits, plan.scored)
         requests = [chunk.request for chunk in plan.chunks if chunk.samples]
         top_p = self.worker.backend.keep_top_p
         logits, requests = with_forks(logits, requests)
-        return list(zip(requests, sample(logits, requests, top_p), strict=True))
+        return [*scores, *zip(requests, sample(logits, requests, top_p), strict=True)]

@@ -1,12 +1,15 @@
 """How large to make the KV cache when the user does not say."""
 
 import torch
+from torch import Tensor
 
 from ..engine_config import EngineConfig
 from ..loading.loader import Model
 from ..model.batch import Batch, indices
 from ..model.kv_cache import KVCache
 from ..sampling.filters import keep_top_p
+from ..sampling.sampler import logprobs_of
+from ..sampling.scoring import ROWS_AT_ONCE
 
 CPU_CACHE_BYTES = 2 * 2**30  # leaves an 8 GB laptop room for a small model and everything else
 
@@ -34,7 +37,7 @@ def spare_gpu_bytes(config: EngineConfig, model: Model, scratch: KVCache) -> int
     batch = largest_batch(config, config.length_limit(model.config.max_positions))
     try:
         logits = model(batch.to(device), scratch)
-        keep_top_p(logits.softmax(dim=-1), [0.5] * len(logits))  # the sampler's peak
+        rehearse_sampler(config, logits)
         del logits
     except torch.OutOfMemoryError:
         return 0
@@ -42,6 +45,14 @@ def spare_gpu_bytes(config: EngineConfig, model: Model, scratch: KVCache) -> int
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return int(config.gpu_memory_utilization * total) - (total - free) - working
+
+
+def rehearse_sampler(config: EngineConfig, logits: Tensor) -> None:
+    """Reach the peaks of scoring and of sampling. Neither works on all of a step's rows at once."""
+    scored = logits[:ROWS_AT_ONCE]
+    logprobs_of(scored, scored.argmax(dim=-1), [1] * len(scored))
+    sampled = logits[:1].expand(config.max_num_seqs, -1)
+    keep_top_p(sampled.softmax(dim=-1), [0.5] * len(sampled))
 
 
 def largest_batch(config: EngineConfig, length: int) -> Batch:
@@ -52,7 +63,7 @@ def largest_batch(config: EngineConfig, length: int) -> Batch:
         token_ids=indices([0] * count),
         positions=indices([0] * count),
         query_starts=indices([0, count]),
-        logit_rows=indices([0] * config.max_num_seqs),
+        logit_rows=indices([0] * count),  # as when a prompt is scored
         slots=indices([0] * count),
         seq_lens=indices([length]),
         block_tables=indices([0] * (length // config.block_size + 1)).int()[None],

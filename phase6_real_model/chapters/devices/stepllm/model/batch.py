@@ -1,0 +1,60 @@
+"""One forward call's input: the chunks of all requests laid end to end, with no padding.
+
+Every part of the model except attention treats each token alone, and does not care whose it is.
+Attention cuts the list apart again at `query_starts`, and finds each request's earlier tokens
+through its block table.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common.device import send
+from ..scheduling.plan import Chunk
+
+
+@dataclass
+class Batch:
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], each within its own request
+    query_starts: Tensor  # [requests + 1], where each chunk begins, and where the last one ends
+    logit_rows: Tensor  # the tokens whose logits are wanted
+    slots: Tensor  # [tokens], where in the pool each token's key and value go
+    seq_lens: Tensor  # [requests], tokens in the cache once the chunk is written
+    block_tables: Tensor  # [requests, blocks], padded on the right
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(**{name: send(tensor, device) for name, tensor in vars(self).items()})
+
+
+def build_batch(chunks: list[Chunk], block_size: int) -> Batch:
+    """Flatten the chunks. Logits are wanted for the last token of each chunk that samples."""
+    starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
+    tables = np.zeros((len(chunks), max(len(chunk.request.blocks) for chunk in chunks)), np.int32)
+    for row, chunk in zip(tables, chunks, strict=True):
+        row[: len(chunk.request.blocks)] = chunk.request.blocks
+    return Batch(
+        token_ids=indices([token_id for chunk in chunks for token_id in chunk.token_ids]),
+        positions=indices([p for chunk in chunks for p in range(chunk.start, chunk.end)]),
+        query_starts=indices(starts),
+        logit_rows=indices([starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.samples]),
+        slots=indices([slot for chunk in chunks for slot in slots_of(chunk, block_size)]),
+        seq_lens=indices([chunk.end for chunk in chunks]),
+        block_tables=torch.from_numpy(tables),
+    )
+
+
+def slots_of(chunk: Chunk, block_size: int) -> list[int]:
+    """Address translation: from each of the chunk's positions to a token slot in the whole pool."""
+    blocks = chunk.request.blocks
+    return [
+        blocks[position // block_size] * block_size + position % block_size
+        for position in range(chunk.start, chunk.end)
+    ]
+
+
+def indices(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")

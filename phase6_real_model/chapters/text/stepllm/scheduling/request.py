@@ -1,0 +1,83 @@
+"""One sequence on its way through the engine: the prompt, and what has been added to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..sampling_params import SamplingParams
+from ..text.detokenizer import Detokenizer
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """What the model thought of a token, before any penalty, temperature or filter."""
+
+    logprob: float
+    rank: int  # 1 for the likeliest token
+
+
+@dataclass(frozen=True)
+class Sample:
+    token_id: int
+    logprobs: dict[int, Logprob] | None = None  # by token id, if the request asked for them
+    failed: bool = False  # the logits were not numbers, so the token means nothing
+
+
+@dataclass(eq=False)
+class Request:
+    request_id: str
+    params: SamplingParams
+    prompt_token_ids: list[int]
+    token_ids: list[int]  # the prompt, then the output
+    stop_token_ids: frozenset[int]
+    max_length: int  # of prompt and output together
+    seed: int
+    detokenizer: Detokenizer
+    num_computed_tokens: int = 0  # how many of token_ids have their keys and values in the cache
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    blocks: list[int] = field(default_factory=list)  # its block table
+    swap_blocks: list[int] = field(default_factory=list)  # the same, while it is swapped out
+    block_hashes: list[bytes] = field(default_factory=list)
+    num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
+    index: int = 0  # which of the prompt's n samples this is
+    forks: list["Request"] = field(default_factory=list)  # samples that wait for this one's prompt
+
+    @property
+    def name(self) -> str:
+        """The request id, with the sample's index after it for all but the first sample."""
+        return f"{self.request_id}/{self.index}" if self.index else self.request_id
+
+    @property
+    def output_token_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt_token_ids) :]
+
+    def append(self, sample: Sample) -> None:
+        """Add a token, and set `finish_reason` if it is the last. A stop token beats the limit."""
+        if sample.failed:
+            self.detokenizer.flush()
+            self.finish_reason = "error"
+            return
+        self.token_ids.append(sample.token_id)
+        if sample.logprobs is not None:
+            self.logprobs.append(sample.logprobs)
+        is_stop_token = sample.token_id in self.stop_token_ids
+        if not is_stop_token:
+            self.detokenizer.add(sample.token_id)
+        if is_stop_token or self.detokenizer.stopped or len(self.token_ids) >= self.max_length:
+            self.detokenizer.flush()
+            self.finish_reason = "stop" if is_stop_token or self.detokenizer.stopped else "length"
+
+    def bookmark(self) -> Callable[[], None]:
+        """Return a function that takes this unfinished answer back to where it is now."""
+        num_tokens, num_logprobs = len(self.token_ids), len(self.logprobs)
+        detokenizer = self.detokenizer.copy()
+
+        def rewind() -> None:
+            del self.token_ids[num_tokens:], self.logprobs[num_logprobs:]
+            self.finish_reason = None
+            self.detokenizer = detokenizer
+
+        return rewind
