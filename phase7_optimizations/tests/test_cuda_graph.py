@@ -80,6 +80,17 @@ def test_padded_steps_give_the_tokens_of_plain_ones(options):
     assert answers(make_llm(True, **options)) == answers(make_llm(False, **options))
 
 
+def test_one_token_pieces_of_a_prompt_are_scored_in_replayed_steps_as_in_one_plain_step():
+    def scores(llm):
+        params = SamplingParams(max_tokens=8, ignore_eos=True, prompt_logprobs=0)
+        result = llm.generate([[1], [2], [3, 4, 5, 6, 7]], params, use_tqdm=False)[-1]
+        return {i: e.logprob for row in result.prompt_logprobs[1:] for i, e in row.items()}
+
+    padded = make_llm(True, max_num_batched_tokens=3)  # Two answers leave the prompt one token.
+    assert list(expected := scores(make_llm(False))) == [4, 5, 6, 7]
+    assert scores(padded) == pytest.approx(expected, abs=1e-3)
+
+
 def test_padding_writes_only_to_a_block_that_the_scheduler_does_not_have():
     llm = make_llm(True)
     worker = llm.engine.runner.worker

@@ -188,6 +188,17 @@ def test_two_ranks_give_the_tokens_of_one_with_chunks_swap_forks_and_a_draft_mod
 
 
 @needs_ranks
+def test_two_ranks_score_a_prompt_of_several_chunks_as_one_does(pair):
+    def scores(llm):
+        params = replace(GREEDY, max_tokens=1, prompt_logprobs=0)
+        (result,) = llm.generate([list(range(50, 80))], params, use_tqdm=False)
+        return {i: e.logprob for row in result.prompt_logprobs[1:] for i, e in row.items()}
+
+    assert list(expected := scores(LLM(**PLAIN))) == list(range(51, 80))
+    assert scores(pair) == pytest.approx(expected, abs=1e-3)
+
+
+@needs_ranks
 def test_a_step_has_one_all_reduce_per_attention_per_mlp_and_for_the_embedding(pair):
     group, config = pair.engine.runner.worker.group, pair.engine.model_config
 

@@ -34,6 +34,7 @@ from .helpers import (
 )
 from .models import copy_of_tiny
 from .scripted import drain
+from .test_prompt_logprobs import assert_scores, count_rows
 
 DRAFTERS = ["ngram", "tiny-draft"]
 
@@ -102,13 +103,26 @@ def test_a_model_accepts_all_of_its_own_drafts():
     assert (llm.stats.forward_calls, llm.stats.accepted_tokens) == (5, 15)
 
 
+def test_a_prompt_is_scored_beside_its_drafts_and_never_by_the_draft_model():
+    llm = make_llm(speculative_model="tiny-draft", trace=True)
+    draft_rows = count_rows(llm.engine.runner.drafter.worker.model)
+    (result,) = llm.generate(PROMPTS[1], exactly(4, prompt_logprobs=1), use_tqdm=False)
+    assert_scores(result, 1)
+    assert llm.trace[0].drafts and max(draft_rows) == 1
+
+
 @seeded(12)
 @given(ENGINE_OPTIONS, st.sampled_from(["tiny-draft", "ngram"]), st.integers(1, 6))
 def test_speculation_combines_with_any_schedule(options, drafter, count):
     llm = make_llm(speculative_model=drafter, num_speculative_tokens=count, trace=True, **options)
     prompts = [*PROMPTS, "The end. The end. The end."]
-    params = [exactly(22, n=n) for n in (1, 2, 1, 3)]
-    for result in llm.generate(prompts, params, use_tqdm=False):
+    params = [
+        exactly(22, n=n, prompt_logprobs=k) for n, k in ((1, 1), (2, None), (1, 1), (3, None))
+    ]
+    results = llm.generate(prompts, params, use_tqdm=False)
+    for result in results[::2]:
+        assert_scores(result, 1)
+    for result in results:
         assert_greedy(result)
         assert {len(output.token_ids) for output in result.outputs} == {22}
     assert (

@@ -137,6 +137,6 @@ class DecodeGraphs:
             return None
         self.buffers.fill(batch, size)
         self.replays[size]()
-        # This drops the padding and any one-token piece of a prompt. It also makes a copy, which
-        # the next replay cannot overwrite.
+        # This drops the padding and any piece of a prompt that needs no logits. It also makes a
+        # copy, which the next replay cannot overwrite.
         return self.logits[batch.logit_rows]
