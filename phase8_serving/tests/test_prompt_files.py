@@ -26,6 +26,7 @@ def test_sampling_flags_reach_the_sampler(library):
     params = SamplingParams(seed=3, n=2, top_k=9, max_tokens=30, stop=[".", ","])
     (result,) = library.generate("The", params, False)
     outputs = json.loads(out)["outputs"]
+    assert "prompt_logprobs" not in json.loads(out)
     assert [o["token_ids"] for o in outputs] == [o.token_ids for o in result.outputs]
     assert all(len(o["logprobs"]) == len(o["token_ids"]) for o in outputs)
 
@@ -52,9 +53,12 @@ def test_several_answers_are_each_printed_under_their_prompt(library):
 
 def test_a_record_may_use_the_chat_apis_fields_and_keys_of_its_own():
     record = {"messages": [user("Hi")], "max_completion_tokens": 3.0, "max_tokens": 9, "tools": []}
-    record |= {"logprobs": True, "top_logprobs": 2, "temprature": 1}
+    record |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 0, "temprature": 1}
     _, out, err = stepllm("generate", "--input", "-", "--json", *SHORT, stdin=json.dumps(record))
     assert [len(row) for row in json.loads(out)["outputs"][0]["logprobs"]] == [2, 2, 2]
+    first, *scores = json.loads(out)["prompt_logprobs"]
+    assert first is None
+    assert [int(key) for row in scores for key in row] == json.loads(out)["prompt_token_ids"][1:]
     assert "no effect" in err and "temprature" in err
 
 
@@ -98,6 +102,7 @@ def test_the_user_can_name_the_format_and_the_encoding(tmp_path):
         ("p.jsonl", b'{"prompt": "a", "logit_bias": {"1": 9}}', "'logit_bias' is not supported"),
         ("p.jsonl", b'{"prompt": "a", "guided_regex": "b+"}', "'guided_regex' is not supported"),
         ("p.jsonl", b'{"prompt": "a", "logprobs": true}', "needs --json"),
+        ("p.jsonl", b'{"prompt": "a", "prompt_logprobs": 0}', "--prompt-logprobs needs --json"),
         ("p.jsonl", b'{"prompt": "a", "top_logprobs": 2}', "needs logprobs"),
         ("p.jsonl", b'{"messages": ["hi"]}', "a role and a content"),
     ],

@@ -18,7 +18,8 @@ from .terminal import note, stream
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_template_flags(parser)
-    add_flags(parser, "sampling", SamplingParams, ["n", "logprobs"], {"max_tokens": None})
+    skip = ["n", "logprobs", "prompt_logprobs"]
+    add_flags(parser, "sampling", SamplingParams, skip, {"max_tokens": None})
 
 
 def add_template_flags(parser: argparse.ArgumentParser) -> None:

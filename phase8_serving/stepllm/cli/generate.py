@@ -17,7 +17,7 @@ from ..sampling_params import SamplingParams
 from ..scheduling.request import Request
 from .answer_file import AnswerFile
 from .chat import add_template_flags, opening
-from .options import add_flags, open_llm, sampling_params
+from .options import add_flags, flag, open_llm, sampling_params
 from .prompt_file import Entry, read_prompts
 from .record import HONOURED, sampling_fields, template_options
 from .terminal import note, show, stream
@@ -59,8 +59,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def check_logprobs(params: SamplingParams, args: argparse.Namespace) -> SamplingParams:
-    if params.logprobs is not None and not args.json and args.output is None:
-        raise ValueError("--logprobs needs --json or --output, where they are written")
+    for name in "logprobs", "prompt_logprobs":
+        if getattr(params, name) is not None and not args.json and args.output is None:
+            raise ValueError(f"{flag(name)} needs --json or --output, where they are written")
     return params
 
 
@@ -160,7 +161,9 @@ def changed_fields(params: SamplingParams) -> dict[str, Any]:
 
 
 def outputs_of(result: RequestOutput) -> dict[str, Any]:
-    return {"outputs": [asdict(output) for output in result.outputs]}
+    names = ["outputs"] if result.prompt_logprobs is None else ["prompt_logprobs", "outputs"]
+    everything = asdict(result)
+    return {name: everything[name] for name in names}
 
 
 def as_json(entry: Entry, result: RequestOutput) -> str:

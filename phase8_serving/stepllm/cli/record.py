@@ -18,7 +18,7 @@ HONOURED |= {"max_completion_tokens", "top_logprobs", "chat_template_kwargs"}
 # Fields of OpenAI's API and of vLLM's, besides those for which the server lists neutral values.
 UNSUPPORTED = {"audio", "prediction", "reasoning_effort", "web_search_options", "bad_words"}
 UNSUPPORTED |= {"structured_outputs", "guided_json", "guided_regex", "guided_choice"}
-UNSUPPORTED |= {"guided_grammar", "allowed_token_ids", "use_beam_search", "prompt_logprobs"}
+UNSUPPORTED |= {"guided_grammar", "allowed_token_ids", "use_beam_search"}
 UNSUPPORTED |= {"add_generation_prompt", "continue_final_message", "chat_template"}
 UNSUPPORTED |= {"include_stop_str_in_output", "truncate_prompt_tokens", "add_special_tokens"}
 

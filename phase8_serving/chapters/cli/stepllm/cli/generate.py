@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add("--chat", action="store_true", help="answer the prompt as a user's message")
     add_template_flags(parser)
-    add_flags(parser, "sampling", SamplingParams, ["n", "logprobs"], defaults={"max_tokens": 256})
+    skip = ["n", "logprobs", "prompt_logprobs"]
+    add_flags(parser, "sampling", SamplingParams, skip, defaults={"max_tokens": 256})
 
 
 def run(args: argparse.Namespace) -> None:
