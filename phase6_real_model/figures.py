@@ -83,3 +83,32 @@ def number_formats(formats: dict[str, tuple[int, int]]) -> None:
     ax.set(xlabel="bits", xticks=range(0, 33, 8))
     ax.set_title("To fit in 16 bits, bfloat16 gives up digits, and float16 gives up range too")
     ax.legend(loc="lower right")
+
+
+def scoring_rows(tokens: list[str], budget: int) -> None:
+    """A prompt in chunks, with an arrow from each position's logits to the token they score."""
+    _, ax = plt.subplots(figsize=(8, 2.3))
+    for position, token in enumerate(tokens):
+        step, last = position // budget, position == len(tokens) - 1
+        box = {"boxstyle": "round", "facecolor": f"C{step}", "alpha": 0.3}
+        ax.text(position, 1, token.strip(), ha="center", va="center", bbox=box)
+        ax.text(position, 0, f"row {position}\nstep {step + 1}", ha="center", va="center", bbox=box)
+        arrow = {"arrowstyle": "->", "linestyle": "--" if last else "-"}
+        ax.annotate("", (position + 0.9, 0.85), (position + 0.1, 0.27), arrowprops=arrow)
+    ax.text(len(tokens), 1, "(sampled)", ha="center", va="center")
+    ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.35, 1.3), xticks=[])
+    ax.set_title("Each row of logits scores the next token, even one that belongs to the next step")
+    ax.set_yticks([0, 1], ["logits", "tokens"])
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+
+
+def surprises(texts: dict[str, list[tuple[str, float]]], title: str) -> None:
+    """For each text, a bar for the surprise at each of its tokens."""
+    figure, axes = plt.subplots(len(texts), figsize=(8, 2.2 * len(texts)), sharey=True)
+    for index, (ax, (name, tokens)) in enumerate(zip(axes, texts.items(), strict=True)):
+        ax.bar(range(len(tokens)), [surprise for _, surprise in tokens], color=f"C{index}")
+        labels = [token.strip() for token, _ in tokens]
+        ax.set_xticks(range(len(tokens)), labels, rotation=45, ha="right", rotation_mode="anchor")
+        ax.set(xlabel=f"tokens of the {name} text", ylabel="surprise (nats)")
+    figure.suptitle(title, size=11)
