@@ -24,7 +24,7 @@ def take_scores(
     if not scored:
         return logits, []
     counts = [len(positions) for positions in scored.values()]
-    to_sample, *to_score = logits.split([len(logits) - sum(counts), *counts])
+    to_sample, *to_score = torch.split(logits, [len(logits) - sum(counts), *counts])
     results: list[tuple[Request, Sample | Scores]] = []
     for (request, positions), rows in zip(scored.items(), to_score, strict=True):
         if rows.amax(dim=-1).isfinite().all():
@@ -39,6 +39,7 @@ def score(logits: Tensor, request: Request, positions: range) -> Scores:
     following = request.prompt_token_ids[positions.start + 1 : positions.stop + 1]
     token_ids = send(torch.tensor(following, device="cpu"), logits.device)
     entries = []
-    for rows, ids in zip(logits.split(ROWS_AT_ONCE), token_ids.split(ROWS_AT_ONCE), strict=True):
+    for start in range(0, len(logits), ROWS_AT_ONCE):
+        rows, ids = logits[start : start + ROWS_AT_ONCE], token_ids[start : start + ROWS_AT_ONCE]
         entries += logprobs_of(rows, ids, [request.params.prompt_logprobs] * len(rows))
     return Scores(entries)
