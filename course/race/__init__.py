@@ -3,6 +3,7 @@
 import argparse
 import json
 import secrets
+import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -18,15 +19,18 @@ from phase8_serving.stepllm.loading.hub import find_model
 from phase8_serving.stepllm.model.model_config import read_config
 
 from ..hardware import describe_machine
-from .entrants import ENTRANTS, OURS, Heat
+from ..phases import ROOT
+from .cost import measure_cost, read_windows
+from .entrants import ENTRANTS, PRECISIONS, Heat
 from .isolate import in_fresh_process
-from .limit import Rates, measure_rates, shortest_time
-from .report import Speeds, table
+from .limit import Rates, measure_rates, median_rates, shortest_time
+from .lineup import CPU_WORKLOADS, Entry, line_up
+from .report import Speeds, cost_table, table
 from .scaling import MEASUREMENTS
 from .shapes import write_qwen3_shape
 
 FORMAT_VERSION = 1
-CPU_WORKLOADS = ["single", "mixed", "shared_prefix"]
+DEFAULT_TEXT = ROOT / "docs" / "architecture.md"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +43,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--url",
         action="append",
         default=[],
-        metavar="[NAME=]URL",
-        help="an OpenAI-compatible server with the same model; may be repeated",
+        metavar="[NAME=]URL[#WORKLOAD,...]",
+        help="an OpenAI-compatible server with the same model; may be repeated, "
+        "and servers that run different workloads may share a name",
+    )
+    parser.add_argument(
+        "--openvino",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.gguf",
+        help="OpenVINO GenAI on the same model, at its default precision; may be repeated",
+    )
+    parser.add_argument(
+        "--openvino-float32",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.gguf",
+        help="the same, with float32 arithmetic and KV cache",
+    )
+    parser.add_argument(
+        "--openvino-python",
+        default=sys.executable,
+        metavar="PYTHON",
+        help="a Python that has openvino-genai; by default this one",
+    )
+    parser.add_argument(
+        "--text",
+        type=Path,
+        default=DEFAULT_TEXT,
+        metavar="FILE",
+        help="the text on which our precisions are compared; by default docs/architecture.md",
     )
     parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, default=CPU_WORKLOADS)
     parser.add_argument("--entrants", nargs="*", choices=ENTRANTS, default=list(ENTRANTS))
@@ -60,52 +92,69 @@ def run(args: argparse.Namespace) -> int:
     check_int("--threads", args.threads, 1)
     if args.json and not args.json.parent.is_dir():
         raise ValueError(f"cannot save {args.json}: the folder {args.json.parent} does not exist")
+    entries = line_up(args)
     torch.set_num_threads(args.threads)
     machine = describe_machine()
     print(f"{args.model}\n" + ", ".join(f"{key} {value}" for key, value in machine.items()))
     with tempfile.TemporaryDirectory() as scratch:
         is_shape = args.model == "qwen3-shape"
         folder = write_qwen3_shape(Path(scratch)) if is_shape else find_model(args.model)
-        results = race(args, folder) if args.scaling is None else scale(args, folder)
+        results = race(args, folder, entries) if args.scaling is None else scale(args, folder)
     if args.json:
         saved = {"format_version": FORMAT_VERSION, "model": args.model, "machine": machine}
         args.json.write_text(json.dumps(saved | results, indent=1) + "\n", encoding="utf-8")
     return 0
 
 
-def race(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    entrants = {name: (name, "") for name in [OURS, *args.entrants]}
-    for server in args.url:
-        name, url = (server, server) if server.startswith("http:") else server.partition("=")[::2]
-        if name in entrants:
-            raise ValueError(f"two entrants are called {name!r}")
-        entrants[name] = "server", url or name
-    speeds: Speeds = {workload: {name: [] for name in entrants} for workload in args.workloads}
-    order, rates = list(entrants), []
-    with tqdm(total=args.rounds * len(order), unit="entrant", leave=False, disable=None) as bar:
-        for _ in range(args.rounds):
-            rates.append(in_fresh_process(args.threads, measure_rates))
-            # Fresh ids for all: a server would remember those of an earlier round, or race.
-            seeds = {workload: 1 + secrets.randbits(30) for workload in args.workloads}
-            for name in order:
-                bar.set_description(name)
-                kind, url = entrants[name]
-                heat = Heat(kind, folder, url, seeds)
-                for workload, speed in in_fresh_process(args.threads, heat.run).items():
-                    speeds[workload][name].append(speed)
-                bar.update()
-            order.reverse()  # so that a machine that warms up or gets busy favours nobody
-    best = Rates(max(r.bytes_per_second for r in rates), max(r.flops_per_second for r in rates))
+def race(args: argparse.Namespace, folder: Path, entries: list[Entry]) -> dict[str, Any]:
+    windows = read_windows(folder, args.text)
+    costs = {
+        entry.name: in_fresh_process(args.threads, measure_cost, entry.kind, folder, windows)
+        for entry in entries
+        if entry.kind in PRECISIONS
+    }
+    speeds, probes = run_rounds(args, folder, entries)
+    rates = median_rates(probes)
     limits, each_round = {}, dict[str, list[float]]()
     for workload in args.workloads:
         jobs = WORKLOADS[workload].jobs(read_config(folder).vocab_size)
         prompts, lengths = [job.prompt_token_ids for job in jobs], [job.max_tokens for job in jobs]
         limits[workload], *each_round[workload] = (
-            sum(lengths) / shortest_time(folder, prompts, lengths, r) for r in [best, *rates]
+            sum(lengths) / shortest_time(folder, prompts, lengths, r) for r in [rates, *probes]
         )
-    print(table(speeds, limits, each_round, best))
-    results = {"rates": asdict(best), "tokens_per_second": speeds, "limits": limits}
-    return results | {"limits_by_round": each_round}
+    print(table(speeds, limits, each_round, rates))
+    print("\n" + cost_table(costs, args.text.name))
+    return {
+        "rates": asdict(rates),
+        "rates_by_round": [asdict(probe) for probe in probes],
+        "tokens_per_second": speeds,
+        "limits": limits,
+        "limits_by_round": each_round,
+        "text": args.text.name,
+        "precisions": {name: asdict(cost) for name, cost in costs.items()},
+    }
+
+
+def run_rounds(
+    args: argparse.Namespace, folder: Path, entries: list[Entry]
+) -> tuple[Speeds, list[Rates]]:
+    """Every entrant's speeds, and the machine's rates at the start of each round."""
+    speeds: Speeds = {workload: {} for workload in args.workloads}
+    order, probes = list(entries), []
+    with tqdm(total=args.rounds * len(order), unit="entrant", leave=False, disable=None) as bar:
+        for _ in range(args.rounds):
+            probes.append(in_fresh_process(args.threads, measure_rates))
+            # Fresh ids for all: a server would remember those of an earlier round, or race.
+            seeds = {workload: 1 + secrets.randbits(30) for workload in args.workloads}
+            for entry in order:
+                bar.set_description(entry.name)
+                own_seeds = {workload: seeds[workload] for workload in entry.workloads}
+                heat = Heat(entry.kind, folder, entry.url, own_seeds, entry.openvino)
+                for workload, speed in in_fresh_process(args.threads, heat.run).items():
+                    speeds[workload].setdefault(entry.name, []).append(speed)
+                bar.update()
+            order.reverse()  # so that a machine that warms up or gets busy favours nobody
+    return speeds, probes
 
 
 def scale(args: argparse.Namespace, folder: Path) -> dict[str, Any]:

@@ -18,13 +18,15 @@ from phase8_serving.stepllm.bench import WORKLOADS, Driver, EngineDriver, HttpDr
 from phase8_serving.stepllm.model.model_config import read_config
 
 from ..phases import ROOT
+from .openvino_driver import OpenVino
 
 OURS = "stepllm"
+PRECISIONS = {OURS: None, "stepllm-int8": "int8", "stepllm-int4": "int4"}  # -> quantization
 # transformers runs in both precisions, since which is faster depends on the CPU.
 PEERS = [
     f"{mode}-{dtype}" for mode in ("generate", "continuous") for dtype in ("float32", "bfloat16")
 ]
-ENTRANTS = [OURS, "stepllm-http", *PEERS]
+ENTRANTS = [*PRECISIONS, "stepllm-http", *PEERS]
 
 PAGE, BATCH_TOKENS = 64, 256  # for its continuous batching
 
@@ -39,6 +41,7 @@ class Heat:
     folder: Path
     url: str
     seeds: dict[str, int]  # by workload
+    openvino: OpenVino | None = None
 
     def run(self) -> dict[str, float]:
         """Requested output tokens a second, for each workload, after a warm-up on other prompts."""
@@ -58,8 +61,12 @@ class Heat:
         return read_config(self.folder).vocab_size
 
     def _start(self, stack: ExitStack) -> Timer:
-        if self.kind == OURS:
-            return partial(drive, EngineDriver(stack.enter_context(LLM(self.folder, device="cpu"))))
+        if self.kind in PRECISIONS:
+            llm = stack.enter_context(load_ours(self.kind, self.folder))
+            return partial(drive, EngineDriver(llm))
+        if self.openvino:
+            ask = stack.enter_context(self.openvino.start())
+            return lambda workload, seed: ask(workload.jobs(self.vocab_size, seed))
         if self.kind in PEERS:
             mode, dtype = self.kind.split("-")
             model = load_in_transformers(self.folder, dtype)
@@ -67,6 +74,10 @@ class Heat:
             return lambda workload, seed: answer(model, workload.jobs(self.vocab_size, seed))
         url = self.url or stack.enter_context(our_server(self.folder))[0]
         return partial(drive, HttpDriver(url, self.vocab_size))
+
+
+def load_ours(name: str, folder: Path) -> LLM:
+    return LLM(folder, device="cpu", quantization=PRECISIONS[name])
 
 
 def drive(driver: Driver, workload: Workload, seed: int) -> float:

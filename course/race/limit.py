@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -18,27 +19,44 @@ class Rates:
     flops_per_second: float
 
 
-def fastest(work: Callable[[], object], repeats: int = 5) -> float:
-    """The shortest of several runs, in seconds: noise only ever adds time."""
+def timings(work: Callable[[], object], repeats: int) -> list[float]:
+    """The seconds of each run, shortest first."""
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
-    return min(seconds)
+    return sorted(seconds)
+
+
+def fastest(work: Callable[[], object], repeats: int = 5) -> float:
+    return timings(work, repeats)[0]
+
+
+def second_fastest(work: Callable[[], object], repeats: int = 5) -> float:
+    """A time that the machine has reached twice. On a shared one, a single run can be a fluke."""
+    return timings(work, repeats)[1]
+
+
+def median_rates(probes: list[Rates]) -> Rates:
+    """Entrants count by their median round, so the machine does too."""
+    return Rates(
+        bytes_per_second=median(probe.bytes_per_second for probe in probes),
+        flops_per_second=median(probe.flops_per_second for probe in probes),
+    )
 
 
 def measure_rates() -> Rates:
     """The best of PyTorch, NumPy and our own kernel, so that no slow library flatters us."""
     big = torch.ones(2**16, 2**11)  # 512 MiB, far more than any CPU's cache
     packed, row = pack(big), big[:1].numpy()
-    read = min(fastest(big.sum), fastest(lambda: linear(row, packed)))
+    read = min(second_fastest(big.sum), second_fastest(lambda: linear(row, packed)))
     x, weight = torch.rand(1536, 768), torch.rand(3072, 768)
     panels = pack(weight.bfloat16())
     product = min(
-        fastest(lambda: x @ weight.T),
-        fastest(lambda: linear(x.numpy(), panels), 10),
-        fastest(lambda: x.numpy() @ weight.numpy().T),
+        second_fastest(lambda: x @ weight.T),
+        second_fastest(lambda: linear(x.numpy(), panels), 10),
+        second_fastest(lambda: x.numpy() @ weight.numpy().T),
     )
     return Rates(big.nbytes / read, 2 * len(x) * weight.numel() / product)
 
