@@ -108,12 +108,13 @@ def run(args: argparse.Namespace) -> int:
 
 def race(args: argparse.Namespace, folder: Path, entries: list[Entry]) -> dict[str, Any]:
     windows = read_windows(folder, args.text)
+    speeds, probes = run_rounds(args, folder, entries)
+    # After the rounds, which have compiled the kernels: a compiler would add to the peak memory.
     costs = {
         entry.name: in_fresh_process(args.threads, measure_cost, entry.kind, folder, windows)
         for entry in entries
         if entry.kind in PRECISIONS
     }
-    speeds, probes = run_rounds(args, folder, entries)
     rates = median_rates(probes)
     limits, each_round = {}, dict[str, list[float]]()
     for workload in args.workloads:
