@@ -192,3 +192,46 @@ def tokens_per_step(counts: list[int], runs: dict[str, tuple[list[float], list[f
     ax.set(xlabel="drafts in a step, $k$", ylabel="tokens per step", ylim=(0, None))
     ax.set_title("The lower the acceptance rate, the sooner more drafts stop paying")
     ax.legend(loc="upper left", fontsize=9)
+
+
+def rounding(matrix: np.ndarray, group: np.ndarray, scale: float, codes: np.ndarray) -> None:
+    """All the weights of a matrix, and one group of them beside what its codes stand for."""
+    _, (whole, one) = plt.subplots(1, 2, figsize=(8, 3.4), width_ratios=(2, 3))
+    whole.hist(matrix.ravel(), bins=80, log=True, color="C0")
+    whole.set(xlabel="weight", ylabel="how many (log scale)")
+    whole.set_title(f"The largest is {abs(matrix).max() / matrix.std():.0f} times a typical one")
+    at = np.arange(len(group))
+    one.hlines(np.arange(-8, 8) * scale, -1, len(group), color="0.88", lw=1, zorder=0)
+    one.vlines(at, group, codes * scale, color="C3")
+    one.plot(at, group, "o", color="C0", ms=4, label="weight")
+    one.plot(at, codes * scale, "_", color="C3", ms=8, label="scale \u00d7 code")
+    one.set(xlabel="place in the group", ylabel="weight", xlim=(-1, len(group)))
+    one.set_title("With 4 bits, each moves to one of 16 levels")
+    one.margins(y=0.2)
+    one.legend(loc="upper center", ncols=2, fontsize=9, borderaxespad=0)
+
+
+def outliers(x: np.ndarray, mixed: np.ndarray, group: int) -> None:
+    """One token's input to a layer, before and after mixing, with how far each scale must reach."""
+    _, axes = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True)
+    edges = np.arange(0, len(x) + 1, group)
+    titles = "An outlier coarsens only its own group", "Mixing spreads it over the group"
+    for ax, values, title in zip(axes, (abs(x), abs(mixed)), titles, strict=True):
+        ax.vlines(np.arange(len(x)), 0, values, color="C0", lw=0.8)
+        ax.axhline(values.max(), color="C3", ls=":", label="reach of one scale for all")
+        reach = values.reshape(-1, group).max(axis=1)
+        ax.stairs(reach, edges, baseline=None, color="C1", lw=1.5, label="of one for each group")
+        ax.set(xlabel="place in the vector", title=title)
+    axes[0].set_ylabel("size of the activation")
+    axes[1].legend(loc="upper right", fontsize=9)
+
+
+def trade(columns: dict[str, dict[str, float]]) -> None:
+    """For each quantity, its value in each precision."""
+    figure, axes = plt.subplots(1, len(columns), figsize=(8, 2.8))
+    for ax, (quantity, values) in zip(axes, columns.items(), strict=True):
+        bars = ax.bar(list(values), list(values.values()), color=["C1", "C0", "C2"])
+        ax.bar_label(bars, fmt="{:.3g}")
+        ax.set_ylabel(quantity)
+        ax.margins(y=0.12)
+    figure.suptitle("8 bits cost almost no quality, and 4 bits cost much more", fontsize=11)

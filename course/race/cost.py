@@ -111,4 +111,4 @@ def measure_cost(name: str, folder: Path, windows: list[list[int]]) -> Cost:
     quality = None
     if windows:
         quality = compare(llm, llm if name == OURS else load_ours(OURS, folder), windows)
-    return Cost(llm.engine.runner.worker.weight_bytes, peak, quality)
+    return Cost(llm.engine.runner.worker.model_bytes, peak, quality)

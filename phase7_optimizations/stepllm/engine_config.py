@@ -28,6 +28,7 @@ class EngineConfig:
     tensor_parallel_size: int = 1  # processes that each hold a slice of every layer
     speculative_model: str | Path | None = None  # a small model, or "ngram", to guess ahead
     num_speculative_tokens: int = 4  # guesses per request and step
+    quantization: str | None = None  # "int8" or "int4": smaller, faster, and other answers
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | Path):
@@ -53,6 +54,7 @@ class EngineConfig:
         if not isinstance(self.speculative_model, str | Path | None):
             raise ValueError(f"speculative_model must be a name, got {self.speculative_model!r}")
         check_int("num_speculative_tokens", self.num_speculative_tokens, 1)
+        check_choice("quantization", self.quantization, None, "int8", "int4")
 
     @property
     def max_drafts(self) -> int:

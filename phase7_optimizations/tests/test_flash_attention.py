@@ -55,7 +55,7 @@ def test_online_softmax_over_tiles_equals_softmax_over_the_whole():
 
 
 @pytest.mark.parametrize(
-    ("group", "block_size", "head_dim"), [(1, 16, 32), (3, 16, 64), (2, 5, 128), (4, 1, 6)]
+    ("group", "block_size", "head_dim"), [(1, 16, 32), (3, 16, 64), (2, 5, 144), (4, 1, 6)]
 )
 def test_a_ragged_batch_of_prefills_and_decodes_equals_plain_attention(group, block_size, head_dim):
     rng = np.random.default_rng(SEED)

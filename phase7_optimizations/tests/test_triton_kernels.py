@@ -18,6 +18,7 @@ from ..stepllm import LLM, SamplingParams
 from ..stepllm.kernels import backends
 from ..stepllm.model.batch import dummy_batch, indices
 from ..stepllm.model.rope import rotation_at
+from ..stepllm.quantization.rounding import dequantize, quantize
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.skipif(not CAN_RUN, reason="needs Triton, on a GPU or i
 if CAN_RUN:
     from ..stepllm.kernels.gpu import fused_kernels
     from ..stepllm.kernels.gpu.flash_attention import flash_attention
+    from ..stepllm.kernels.gpu.quantized_linear import quantized_linear
 
 FULL, HALF = torch.float32, torch.bfloat16 if ON_GPU else torch.float16
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -152,6 +154,17 @@ def test_swiglu_equals_float64(dtype, scale):
     assert_near(fused_kernels.swiglu(gate_up), gate * gate.sigmoid() * up)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows, outputs, inputs, dtype", [(1, 5, 3, FULL), (17, 70, 100, HALF)])
+def test_the_quantized_product_equals_its_definition(bits, rows, outputs, inputs, dtype):
+    x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs) / inputs**0.5
+    weight[0], weight[1, :32], weight[2] = 0, 0, weight[2] * 1e-20
+    stored, bias = quantize(weight, bits), randn(outputs, dtype=dtype)
+    exact = x.double() @ dequantize(*stored, inputs).double().T
+    assert_near(quantized_linear(x, *stored, None), exact)
+    assert_near(quantized_linear(x, *stored, bias), exact + bias)
+
+
 def run(backend, model="tiny", **options):
     """Three tokens for two prompts, in chunks, so that prefill and decode share steps."""
     defaults = {"max_num_seqs": 2, "max_num_batched_tokens": 12, "max_kv_tokens": 512}
@@ -176,7 +189,8 @@ def test_the_engine_gives_the_reference_tokens():
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gpt2"])
-def test_other_architectures_give_the_reference_tokens(model_type, tmp_path):
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_other_architectures_give_the_reference_tokens(model_type, quantization, tmp_path):
     config = {"model_type": model_type, "vocab_size": 100, "head_dim": 24}
     if model_type == "gpt2":
         config |= {"n_embd": 48, "n_layer": 1, "n_head": 2, "n_positions": 32}
@@ -185,7 +199,8 @@ def test_other_architectures_give_the_reference_tokens(model_type, tmp_path):
         config |= {"num_attention_heads": 3, "num_key_value_heads": 1}
         config |= {"max_position_embeddings": 32}
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    assert_like_reference("triton", model=tmp_path, load_format="dummy", block_size=3)
+    options = {"load_format": "dummy", "block_size": 3, "quantization": quantization}
+    assert_like_reference("triton", model=tmp_path, **options)
 
 
 def flash_attn_varlen_func(

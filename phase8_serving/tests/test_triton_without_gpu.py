@@ -16,6 +16,7 @@ from ..stepllm import LLM, TINY
 from ..stepllm.loading.loader import empty_model
 from ..stepllm.model.batch import Batch, indices
 from ..stepllm.model.model_config import read_config
+from ..stepllm.quantization.rounding import quantize
 
 if HAS_TRITON := find_spec("triton"):
     import triton
@@ -50,7 +51,7 @@ def compile_instead_of_launching(monkeypatch, capability):
     """Every launch now goes as far as machine code for that GPU. Returns the distinct results."""
     from triton.backends.compiler import GPUTarget
 
-    from ..stepllm.kernels.gpu import flash_attention, fused_kernels
+    from ..stepllm.kernels.gpu import flash_attention, fused_kernels, quantized_linear
 
     gpu = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -58,7 +59,7 @@ def compile_instead_of_launching(monkeypatch, capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=gpu))
-    for kernel in (vars(flash_attention) | vars(fused_kernels)).values():
+    for kernel in (vars(flash_attention) | vars(fused_kernels) | vars(quantized_linear)).values():
         if isinstance(kernel, triton.JITFunction):
             monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
     compiled, run = set(), triton.JITFunction.run
@@ -103,3 +104,15 @@ def test_warming_up_compiles_all_that_any_step_needs(monkeypatch, capability, dt
         assert "tf32" not in kernel.asm["ptx"]
         if kernel.name == "attend_tile" and dtype == torch.bfloat16:
             assert "mma" in kernel.asm["ptx"]  # the tensor cores
+
+
+@pytest.mark.parametrize("capability, bits", [(80, 4), (90, 8)])
+def test_the_quantized_product_compiles_once_for_any_number_of_rows(monkeypatch, capability, bits):
+    from ..stepllm.kernels.gpu.quantized_linear import quantized_linear
+
+    compiled = compile_instead_of_launching(monkeypatch, capability)
+    stored = quantize(torch.ones(128, 256), bits)
+    for rows in 1, 16, 33:
+        quantized_linear(torch.ones(rows, 256, dtype=torch.bfloat16), *stored, None)
+    (kernel,) = compiled
+    assert kernel.asm["cubin"] and "mma" in kernel.asm["ptx"]

@@ -13,6 +13,7 @@ from ..loading.loader import Model, build_model, random_weights, real_weights
 from ..model.batch import Batch
 from ..model.kv_cache import KVCache
 from ..model.model_config import ModelConfig, read_config
+from ..quantization.loader import build_quantized
 from ..scheduling.plan import BlockMoves
 from .cuda_graph import DecodeGraphs
 from .memory import count_blocks
@@ -26,6 +27,7 @@ class Worker:
         self.dtype = pick_dtype(config.dtype, self.device, model_config.dtype)
         self.backend = pick_backend(config, model_config, self.device, self.dtype)
         self.model = self._load(folder)
+        self.model_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
         self.graphs: DecodeGraphs | None = None
@@ -44,6 +46,8 @@ class Worker:
         return (random_weights if self.config.load_format == "dummy" else real_weights)(folder)
 
     def _load(self, folder: Path) -> Model:
+        if quantization := self.config.quantization:
+            return build_quantized(*self._read(folder), quantization, self.device, self.dtype)
         dtype = None if self.backend.widens_weights else self.dtype
         return build_model(*self._read(folder), self.device, dtype)
 

@@ -36,7 +36,13 @@ def build_model(
 ) -> Model:
     """The same, from weights that have already been read."""
     model = empty_model(config)
-    owned = {name: own(weights[name], device, dtype) for name in dict(model.named_parameters())}
+    return fill(model, {n: weights[n] for n, _ in model.named_parameters()}, device, dtype)
+
+
+def fill(
+    model: Model, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype | None
+) -> Model:
+    owned = {name: own(weight, device, dtype) for name, weight in weights.items()}
     # Not strict: a tied table is one parameter with two names, and it is filled through the first.
     model.load_state_dict(owned, assign=True, strict=False)
     return model.to(device).requires_grad_(False)

@@ -1,5 +1,7 @@
 """Which kernels do the arithmetic. They differ in speed and memory, never in the answer.
 
+The one exception is with quantized weights, for which the CPU's kernels round the inputs too.
+
 A backend is applied to a loaded model from outside, so the model's own file stays as it is.
 """
 

@@ -15,13 +15,48 @@ import numpy as np
 
 from .jit import Array, inner, kernel
 from .linear import multiply
-from .simd import LANES, ROWS, exp, prefetch
+from .simd import LANES, ROWS, SPAN, dot, exp, load_span, multiply_add, prefetch, store_span
 from .threads import parallel_for
 
 Layout = tuple[Array, Array, Array]  # a batch's query_starts, positions and block_tables
 
 TILE = 16 * ROWS  # keys at a time, in prefill
 QUERIES = 64  # that share a tile: a multiple of LANES, and enough for a loop to become SIMD
+
+
+@inner
+def score_block(q: Array, k: Array, following: Array, scores: Array) -> None:
+    """scores = k @ q. Meanwhile fetch the following block: the CPU cannot guess where it is."""
+    whole = len(q) // SPAN * SPAN
+    scores[:] = 0
+    for start in range(0, whole, SPAN):
+        part = load_span(q[start:])
+        for j in range(len(scores)):
+            for d in range(0, SPAN, LANES):
+                prefetch(following, j, start + d)
+            scores[j] += dot(part, load_span(k[j, start:]))
+    for j in range(len(scores) if whole < len(q) else 0):  # what is left of a head of another size
+        rest, key, score = q[whole:], k[j, whole:], scores[j]
+        for d in range(len(rest)):
+            score += rest[d] * key[d]
+        scores[j] = score
+
+
+@inner
+def add_block(weights: Array, v: Array, following: Array, out: Array) -> None:
+    """out += weights @ v, in the same way."""
+    whole = len(out) // SPAN * SPAN
+    for start in range(0, whole, SPAN):
+        part = load_span(out[start:])
+        for j in range(len(weights)):
+            for d in range(0, SPAN, LANES):
+                prefetch(following, j, start + d)
+            part = multiply_add(weights[j], load_span(v[j, start:]), part)
+        store_span(out[start:], part)
+    for j in range(len(weights) if whole < len(out) else 0):
+        rest, value, weight = out[whole:], v[j, whole:], weights[j]
+        for d in range(len(rest)):
+            rest[d] += weight * value[d]
 
 
 @inner
@@ -41,30 +76,21 @@ def attend_one(
     out[:] = 0
     last = (length - 1) // block_size
     for index in range(last + 1):
-        k, v = keys[table[index], head], values[table[index], head]
-        following = table[min(index + 1, last)]
-        count = min(block_size, length - index * block_size)
+        block, following = table[index], table[min(index + 1, last)]
+        tile = scores[: min(block_size, length - index * block_size)]
+        score_block(q, keys[block, head], keys[following, head], tile)
         previous_best = best
-        for j in range(count):
-            for d in range(0, head_dim, LANES):  # the CPU cannot guess where the next block is
-                prefetch(keys[following, head], j, d)
-                prefetch(values[following, head], j, d)
-            score = np.float32(0)
+        for j in range(len(tile)):
+            best = max(best, tile[j])
+        if best > previous_best:
+            shrink = exp(previous_best - best)
+            total *= shrink
             for d in range(head_dim):
-                score += q[d] * k[j, d]
-            scores[j] = score
-            best = max(best, score)
-        shrink = exp(previous_best - best)
-        total *= shrink
-        for j in range(count):
-            scores[j] = exp(scores[j] - best)
-            total += scores[j]
-        for d in range(head_dim):
-            out[d] *= shrink
-        for j in range(count):
-            weight = scores[j]
-            for d in range(head_dim):
-                out[d] += weight * v[j, d]
+                out[d] *= shrink
+        for j in range(len(tile)):
+            tile[j] = exp(tile[j] - best)
+            total += tile[j]
+        add_block(tile, values[block, head], values[following, head], out)
     for d in range(head_dim):
         out[d] /= total
 

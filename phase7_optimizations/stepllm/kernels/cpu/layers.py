@@ -15,11 +15,15 @@ from ...model.embedding import Embedding
 from ...model.kv_cache import KVCache
 from ...model.llama import DecoderLayer
 from ...model.rope import Rotation
+from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
+from .. import merging
+from ..merging import Linear
 from .flash_attention import Layout, paged_attention
-from .fused_kernels import Step, attention_block, mlp_block
+from .fused_kernels import Layer, Step, attention_block, mlp_block, project
 from .huge_pages import Arena
 from .jit import Array, explain_the_wait
-from .linear import Packed, linear, pack, unpack_rows
+from .linear import linear, pack, unpack_rows
+from .quantized_linear import look_up, pack_codes, quantized_linear
 from .top_p import keep_top_p
 
 
@@ -55,12 +59,12 @@ def layout_of(batch: Batch) -> Layout:
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, old: nn.Linear, arena: Arena) -> None:
+    def __init__(self, old: Linear, arena: Arena) -> None:
         super().__init__()
-        self.packed = pack(old.weight, old.bias, arena)
+        self.packed = merge(arena, old)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(linear(x.numpy(), self.packed))
+        return torch.from_numpy(project(x.numpy(), self.packed))
 
 
 class PackedEmbedding(nn.Module):
@@ -77,11 +81,30 @@ class PackedEmbedding(nn.Module):
         return torch.from_numpy(linear(x.numpy(), self.packed))
 
 
-def merge(arena: Arena, *projections: nn.Linear) -> Packed:
-    """Projections of the same input, as one."""
-    biases: list[Tensor] = [each.bias for each in projections if each.bias is not None]
-    weight = torch.cat([each.weight for each in projections])
-    return pack(weight, torch.cat(biases) if biases else None, arena)
+class PackedCodes(nn.Module):
+    """The same for a quantized table."""
+
+    def __init__(self, old: QuantizedEmbedding) -> None:
+        super().__init__()
+        self.packed, self.size = pack_codes(old.table, Arena()), old.table.in_features
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return torch.from_numpy(look_up(self.packed, token_ids.numpy(), self.size))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(quantized_linear(x.numpy(), self.packed))
+
+
+def pack_table(table: Embedding | QuantizedEmbedding) -> nn.Module:
+    return PackedEmbedding(table) if isinstance(table, Embedding) else PackedCodes(table)
+
+
+def merge(arena: Arena, *projections: Linear) -> Layer:
+    """Projections of the same input, as one, packed for its kernel."""
+    one = merging.merge(*projections)
+    if isinstance(one, QuantizedLinear):
+        return pack_codes(one, arena)
+    return pack(one.weight, one.bias, arena)
 
 
 def floats(weight: Tensor) -> Array:
@@ -126,16 +149,22 @@ class FusedLayer(nn.Module):
         self.self_attn: nn.Module = FusedAttention(layer, arena)
         self.mlp: nn.Module = FusedMLP(layer, arena)
 
-    def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
-        # The weights have swept the interpreter out of the CPU's cache, which makes even calling
-        # a module dear. Going straight to `forward` skips its search for hooks.
-        x.add_(self.self_attn.forward(x, rotation, batch, cache))
-        return x.add_(self.mlp.forward(x))
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Tensor:
+        attention, mlp = self.self_attn, self.mlp
+        if not (isinstance(attention, FusedAttention) and isinstance(mlp, FusedMLP)):  # if wrapped
+            x.add_(attention(x, rotation, batch, cache))
+            return x.add_(mlp(x))
+        # The weights have swept PyTorch's code out of the CPU's cache, which makes even adding two
+        # tensors dear. NumPy has far less code to fetch.
+        rows, arrays = x.numpy(), cache.arrays[attention.layer]
+        rows += attention_block(rows, attention.weights, arrays, cache.step(rotation, batch))
+        rows += mlp_block(rows, mlp.weights)
+        return x
 
 
 def pack_linears(layer: nn.Module, arena: Arena) -> None:
     for name, module in list(layer.named_modules()):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, Linear):
             layer.set_submodule(name, PackedLinear(module, arena))
 
 
@@ -148,8 +177,8 @@ def fuse(model: Model) -> None:
             model.layers[index] = FusedLayer(layer, arena)
         else:  # another architecture keeps its layers
             pack_linears(layer, arena)
-    table, tied = PackedEmbedding(model.embed_tokens), model.config.tied_embeddings
-    model.set_submodule("lm_head", table if tied else PackedEmbedding(model.lm_head))
+    table, tied = pack_table(model.embed_tokens), model.config.tied_embeddings
+    model.set_submodule("lm_head", table if tied else pack_table(model.lm_head))
     model.set_submodule("embed_tokens", table)
     model.float()  # what is left is small
 

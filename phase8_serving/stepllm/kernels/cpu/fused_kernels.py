@@ -10,10 +10,20 @@ import numpy as np
 from .flash_attention import Layout, paged_attention
 from .jit import Array, inner, kernel
 from .linear import Packed, linear
+from .quantized_linear import Codes, quantized_linear
 from .simd import exp
 from .threads import parallel_for
 
 Step = tuple[Array, Array, Array, Layout, int]  # cosines, sines, slots, layout, threads
+Layer = Packed | Codes
+
+
+@kernel
+def project(x: Array, layer: Layer) -> Array:
+    """A linear layer of either kind. Which it is, is settled when compiling."""
+    if len(layer) == 2:
+        return linear(x, layer)
+    return quantized_linear(x, layer)
 
 
 @inner
@@ -61,16 +71,16 @@ def norm_and_rotate(
 @kernel
 def attention_block(
     x: Array,
-    weights: tuple[Array, float, Packed, Array, Packed],
+    weights: tuple[Array, float, Layer, Array, Layer],
     cache: tuple[Array, Array],
     step: Step,
 ) -> Array:
     norm, eps, qkv_proj, qk_norms, o_proj = weights
     keys, values = cache
     cos, sin, slots, layout, threads = step
-    qkv = linear(rms_norm(x, norm, eps), qkv_proj).reshape(len(x), -1, keys.shape[3])
+    qkv = project(rms_norm(x, norm, eps), qkv_proj).reshape(len(x), -1, keys.shape[3])
     norm_and_rotate(qkv, keys.shape[1], qk_norms, eps, cos, sin)
-    return linear(paged_attention(qkv, keys, values, slots, layout, threads), o_proj)
+    return project(paged_attention(qkv, keys, values, slots, layout, threads), o_proj)
 
 
 @inner
@@ -93,6 +103,6 @@ def swiglu(gate_up: Array) -> Array:
 
 
 @kernel
-def mlp_block(x: Array, weights: tuple[Array, float, Packed, Packed]) -> Array:
+def mlp_block(x: Array, weights: tuple[Array, float, Layer, Layer]) -> Array:
     norm, eps, gate_up_proj, down_proj = weights
-    return linear(swiglu(linear(rms_norm(x, norm, eps), gate_up_proj)), down_proj)
+    return project(swiglu(project(rms_norm(x, norm, eps), gate_up_proj)), down_proj)

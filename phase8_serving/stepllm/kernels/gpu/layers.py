@@ -8,9 +8,12 @@ from ...model.batch import Batch, dummy_batch
 from ...model.kv_cache import KVCache
 from ...model.llama import DecoderLayer, Llama, RMSNorm
 from ...model.rope import Rotation
+from ...quantization.layers import QuantizedLinear
+from ..merging import merge
 from .flash_attention import flash_attention
 from .fused_kernels import norm_and_rotate, rms_norm, swiglu, write_kv
 from .grid import FEW_ROWS, SPLIT_TOKENS
+from .quantized_linear import quantized_linear
 
 
 class TritonKVCache(KVCache):
@@ -19,15 +22,9 @@ class TritonKVCache(KVCache):
         return flash_attention(q, *self.layers[layer], batch)
 
 
-def merge(*projections: nn.Linear) -> nn.Linear:
-    """Projections of the same input, as one."""
-    weight = torch.cat([projection.weight for projection in projections])
-    biases: list[Tensor] = [p.bias for p in projections if p.bias is not None]
-    merged = nn.Linear(weight.shape[1], len(weight), bias=bool(biases), device="meta")
-    merged.weight = nn.Parameter(weight, requires_grad=False)
-    if biases:
-        merged.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
-    return merged
+class TritonLinear(QuantizedLinear):
+    def forward(self, x: Tensor) -> Tensor:
+        return quantized_linear(x, self.codes, self.scales, self.bias)
 
 
 class FusedNorm(nn.Module):
@@ -89,6 +86,10 @@ def fuse(model: Model) -> None:
         for index in range(len(model.layers)):
             model.layers[index] = FusedLayer(model.layers[index])  # type: ignore[arg-type]
         model.set_submodule("norm", FusedNorm(model.norm))
+    for name, old in list(model.named_modules()):
+        if isinstance(old, QuantizedLinear):
+            new = TritonLinear(old.codes, old.scales, old.in_features, old.bias)
+            model.set_submodule(name, new)
 
 
 @torch.inference_mode()
