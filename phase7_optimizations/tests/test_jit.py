@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from ..stepllm.kernels.cpu import top_p
-from ..stepllm.kernels.cpu.jit import kernel
+from ..stepllm.kernels.cpu.jit import inner, kernel
+from ..stepllm.kernels.cpu.threads import parallel_for
 from ..stepllm.sampling import filters
 from .helpers import PROMPTS, SEED, SamplingParams, answers, make_llm, random_tensor
 
@@ -113,3 +114,26 @@ def test_kernels_run_where_nothing_can_be_written(monkeypatch):
     monkeypatch.setattr(os, "makedirs", refuse)
     with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR"):
         assert new_kernel()(2) == with_a_folder(2) == 4
+
+
+@inner
+def count_visit(i, visits):
+    visits[i] += 1
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_parallel_loop_runs_each_job_once(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for count in 0, 1, 2, 7, 19, 1000:
+            visits = np.zeros(count + 200, np.int64)
+            visit_all(count, visits)
+            assert visits.tolist() == [1] * count + [0] * 200
+    finally:
+        torch.set_num_threads(before)
+
+
+@numba.njit
+def visit_all(count, visits):
+    parallel_for(count, count_visit, (visits,))

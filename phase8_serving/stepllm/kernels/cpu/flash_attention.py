@@ -167,9 +167,9 @@ def attend_many(
 
 @kernel
 def attend_share(
-    thread: int, threads: int, q: Array, keys: Array, values: Array, layout: Layout, out: Array
+    share: int, shares: int, q: Array, keys: Array, values: Array, layout: Layout, out: Array
 ) -> None:
-    """One thread's share of the jobs. They are dealt out like cards, as their lengths differ."""
+    """One share of the jobs. They are dealt out like cards, as their lengths differ."""
     query_starts, positions, tables = layout
     group = q.shape[1] // len(positions)
     scores, job = np.empty(keys.shape[2], np.float32), 0
@@ -178,7 +178,7 @@ def attend_share(
         for head in range(len(q)):
             for first in range(begin, end, QUERIES):
                 job += 1
-                if job % threads != thread:
+                if job % shares != share:
                     continue
                 last = min(first + QUERIES, end)
                 if last - first > LANES // 4:
@@ -196,7 +196,8 @@ def attend_share(
 def flash_attention(q: Array, keys: Array, values: Array, layout: Layout, threads: int) -> Array:
     """Causal attention for a whole batch, prefill and decode mixed. The result has q's shape."""
     out = np.empty_like(q)
-    parallel_for(threads, attend_share, (threads, q, keys, values, layout, out))
+    shares = 4 * threads  # so that a quick thread can take more than a slow one
+    parallel_for(shares, attend_share, (shares, q, keys, values, layout, out))
     return out
 
 

@@ -16,8 +16,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# From PyTorch's stable C interface. It cuts a range into one run for each thread, and calls back.
+# From PyTorch's stable C interface. It cuts a range into a share for each thread, and calls back.
 TORCH_LOOP = "torch_parallel_for"
+RUNS = 6  # to such a share
 INT, POINTER = ir.IntType(64), cgutils.voidptr_t
 CALLBACK = ir.FunctionType(ir.VoidType(), [INT, INT, POINTER])  # begin, end, arguments
 LOOP = ir.FunctionType(ir.IntType(32), [INT, INT, INT, CALLBACK.as_pointer(), POINTER])
@@ -30,22 +31,38 @@ binding.add_symbol(TORCH_LOOP, ctypes.cast(FUNCTION, ctypes.c_void_p).value)
 
 @intrinsic  # type: ignore[untyped-decorator]
 def parallel_for(typing: Any, count: Any, job: Any, arguments: Any) -> Any:
-    """job(i, *arguments) for each i in range(count). Each thread takes a run of consecutive i."""
+    """job(i, *arguments) for each i in range(count). Threads take runs of consecutive i.
+
+    Cores are seldom equally fast, so the runs are short, and whoever is free takes the next.
+    """
     called = typing.resolve_function_type(job, (types.int64, *arguments), {})
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         compiled, module = job.dispatcher.get_compile_result(called), builder.module
         context.add_linking_libs([compiled.library])
-        shared = cgutils.alloca_once_value(builder, args[2])
+        state = cgutils.make_anonymous_struct(builder, [INT(0), args[0], args[2]])
+        shared = cgutils.alloca_once_value(builder, state)  # the next i, the count, the arguments
 
         callback = ir.Function(module, CALLBACK, module.get_unique_name("run_jobs"))
         callback.linkage = "internal"
-        thread, (begin, end, pointer) = ir.IRBuilder(callback.append_basic_block()), callback.args
-        values = cgutils.unpack_tuple(thread, thread.load(thread.bitcast(pointer, shared.type)))
-        with cgutils.for_range(thread, end, start=begin) as loop:
+        entry, take, done = (callback.append_basic_block() for _ in range(3))
+        thread, (begin, end, pointer) = ir.IRBuilder(entry), callback.args
+        pointer = thread.bitcast(pointer, shared.type)
+        next_job, total, packed = (cgutils.gep_inbounds(thread, pointer, 0, i) for i in range(3))
+        total, values = thread.load(total), cgutils.unpack_tuple(thread, thread.load(packed))
+        size = thread.udiv(thread.add(thread.sub(end, begin), INT(RUNS - 1)), INT(RUNS))
+        thread.branch(take)
+
+        thread.position_at_end(take)
+        first = thread.atomic_rmw("add", next_job, size, "monotonic")
+        last = thread.add(first, size)
+        more = thread.icmp_signed("<", last, total)
+        with cgutils.for_range(thread, thread.select(more, last, total), start=first) as loop:
             context.call_internal_no_propagate(
                 thread, compiled.fndesc, compiled.signature, [loop.index, *values]
             )
+        thread.cbranch(more, take, done)
+        thread.position_at_end(done)
         thread.ret_void()
 
         run = cgutils.get_or_insert_function(module, LOOP, TORCH_LOOP)
