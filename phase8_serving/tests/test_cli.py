@@ -206,6 +206,21 @@ def test_the_serve_command_answers_as_the_library_does(library):
         check_against_llm(client, library, "tiny", PANDA, 20, temperature=0)
 
 
+def test_a_quantized_model_is_served_as_the_library_runs_it():
+    greedy = SamplingParams(logprobs=0, temperature=0)
+    with (
+        LLM(quantization="int4", device="cpu") as llm,
+        serve_command("--quantization", "int4", "--device", "cpu") as (url, _),
+        sdk(url) as client,
+    ):
+        check_against_llm(client, llm, "tiny", PANDA, 20, temperature=0)
+        (result,) = llm.generate(PANDA[0]["content"], greedy, False)
+        request = {"prompt": PANDA[0]["content"], "logprobs": 0, "temperature": 0}
+        served = client.completions.create(model="tiny", **request).choices[0].logprobs
+    expected = [entry.logprob for step in result.outputs[0].logprobs for entry in step.values()]
+    assert served.token_logprobs == pytest.approx(expected, abs=1e-5)
+
+
 def test_smollm2_answers_over_http_as_it_does_in_process():
     try:
         find_model(SMOL)
