@@ -206,6 +206,7 @@ def test_the_serve_command_answers_as_the_library_does(library):
         check_against_llm(client, library, "tiny", PANDA, 20, temperature=0)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
 def test_a_quantized_model_is_served_as_the_library_runs_it():
     greedy = SamplingParams(logprobs=0, temperature=0)
     with (
