@@ -7,12 +7,15 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from course.__main__ import main
 from course.grade import grade
 from course.grade.runner import Runner
+from course.grade.splice import engine_for
+from course.grade.submission import Submission
 from course.homework import write_homework
 from course.homework.source import replace_body, replace_in
 from course.homework.starter import fingerprints, read_sources, starter
@@ -259,3 +262,12 @@ def test_plain_pytest_works_in_a_folder_of_any_name(tmp_path):
         encoding="utf-8",
     )
     assert " passed" in done.stdout and "exercise top_p" in done.stdout, done.stdout
+
+
+def test_an_old_file_gains_a_later_releases_statements_that_have_no_one_name():
+    old = {"a.py": b"seen = []\n"}
+    new = {"a.py": b"seen = []\nx, y = 1, 2\nseen.append(x)\nz = seen[0] + y\n"}
+    task = SimpleNamespace(targets=[])
+    engine = engine_for(task, [], Submission(old, 0, None, {}, {}), new, {})
+    exec(engine["a.py"], names := {})
+    assert names["z"] == 3

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from .. import CourseError
-from ..homework.source import Function, digest, find_function, name_of
+from ..homework.source import Function, digest, find_function, members, name_of
 from ..homework.tasks import Task
 from .submission import Submission
 
@@ -73,8 +73,17 @@ def _merge(
     """Bring the body of a module or a class up to date, in place."""
     # Where a definition that they lack would go: after the one that it follows in the reference.
     place = next((i for i, node in enumerate(theirs) if name_of(node)), len(theirs))
-    for name, node in {name_of(node): node for node in ours}.items():
-        if name is None:
+    for node in ours:
+        if (name := name_of(node)) is None:
+            # What follows may need a statement with no one name, such as `a, b = ...` or a call.
+            is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+            if (is_call or isinstance(node, ast.Assign)) and digest(node) not in map(
+                digest, theirs
+            ):
+                theirs.insert(place, node)
+                place += 1
+            continue
+        if node is not members(ours)[name]:  # defined again further down
             continue
         key = prefix + name
         found = [i for i, their in enumerate(theirs) if name_of(their) == name]
