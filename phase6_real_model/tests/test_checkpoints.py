@@ -101,7 +101,7 @@ def test_pickled_weights_are_never_loaded(folder):
     ("settings", "cause"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "longrope"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),

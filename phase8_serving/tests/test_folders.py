@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import tokenizers
+import torch
 from transformers import AutoTokenizer
 
 from ..stepllm import TINY, Tokenizer
@@ -56,6 +57,15 @@ GPT2_KEYS = {
     "activation_function": ["gelu_pytorch_tanh", "relu"],
     "scale_attn_weights": [False],
 }
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
+DECODER_KEYS["rope_scaling"] += [YARN, YARN | {"beta_fast": None, "attention_factor": 2}]
+DECODER_KEYS["rope_parameters"] += [{"type": "yarn", "factor": 0.5}, YARN | {"truncate": False}]
+MULTIPLIERS = ["embedding_multiplier", "attention_multiplier", "residual_multiplier"]
+OWN_KEYS = {
+    "smollm3": {"no_rope_layers": [[0, 1], [1], [1, 0, 0]], "no_rope_layer_interval": [1, 2, 0]},
+    "granite": dict.fromkeys([*MULTIPLIERS, "logits_scaling"], [0.3, 2, 0]),
+}
+FAMILIES = ["llama", "qwen2", "qwen3", "gpt2", "mistral", *OWN_KEYS]
 COMMON_KEYS = {"tie_word_embeddings": [True, "no"], "dtype": ["auto", {}], "eos_token_id": [7.0]}
 
 
@@ -78,13 +88,14 @@ def attempt(function, *arguments, **options):
         return None
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_config_gives_the_logits_of_transformers_or_one_line_of_refusal(tmp_path, model_type):
     save_random(tmp_path, model_type, **{} if model_type == "gpt2" else {"head_dim": 16})
     saved = json.loads((tmp_path / "config.json").read_bytes())
     rng, compared = random.Random(f"{SEED} {model_type}"), 0
     while compared < 6 * SCALE:
         changes = pick(rng, COMMON_KEYS | (GPT2_KEYS if model_type == "gpt2" else DECODER_KEYS), 3)
+        changes |= pick(rng, OWN_KEYS[model_type], 2) if model_type in OWN_KEYS else {}
         print(changes)
         write_json(tmp_path / "config.json", saved | changes)
         try:
@@ -92,7 +103,8 @@ def test_config_gives_the_logits_of_transformers_or_one_line_of_refusal(tmp_path
         except ValueError as refusal:
             assert "\n" not in str(refusal) and str(tmp_path) in str(refusal)
             continue
-        if reference := attempt(load_reference, tmp_path):
+        reference = attempt(load_reference, tmp_path)
+        if attempt(reference, torch.tensor([[0]])):  # It loads some configs that it cannot run.
             assert_same_model(tmp_path, reference)
             compared += 1
 
@@ -128,7 +140,7 @@ def write_tokenizer(folder, rng):
             single=f"{bos} $A", special_tokens=[(bos, library.token_to_id(bos))]
         )
     library.save(str(folder / "tokenizer.json"))
-    model_type = "llama" if pieces else rng.choice(["llama", "qwen2", "qwen3", "gpt2"])
+    model_type = rng.choice(["llama", "llama", "mistral"] if pieces else FAMILIES)
     write_json(folder / "config.json", {"model_type": model_type})
 
     classes += ["LlamaTokenizerFast", "PreTrainedTokenizerFast"]

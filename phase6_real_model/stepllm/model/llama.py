@@ -12,7 +12,7 @@ from .batch import Batch
 from .embedding import Embedding, output_table
 from .kv_cache import KVCache
 from .model_config import ModelConfig
-from .rope import Rotation, frequencies, rotate, rotation_at
+from .rope import Rotation, frequencies, layer_rotations, rotate, scaled
 
 
 class RMSNorm(nn.Module):
@@ -92,11 +92,12 @@ class Llama(nn.Module):
 
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         """Add the batch to the cache, and score what follows `logit_rows`: [rows, vocab]."""
-        rotation = rotation_at(batch.positions, self.speeds)
-        x = self.embed_tokens(batch.token_ids)
-        for layer in self.layers:
+        rotations = layer_rotations(batch.positions, self.speeds, self.config)
+        x = scaled(self.embed_tokens(batch.token_ids), self.config.input_scale)
+        for layer, rotation in zip(self.layers, rotations, strict=True):
             x = layer(x, rotation, batch, cache)
-        return self.lm_head.logits(self.norm(x[batch.logit_rows])).float()
+        x = scaled(self.norm(x[batch.logit_rows]), self.config.output_scale)
+        return self.lm_head.logits(x).float()
 
     @staticmethod
     def rename(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ Llama, Qwen2 and Qwen3 are one decoder with a few switches. A setting that we do
 refused by name, because ignoring it would give fluent and wrong answers.
 """
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ..common.checks import check_choice
 from ..common.device import DTYPES
 from ..common.files import read_json
 from ..common.settings import Settings, whole
+from .families import complete, family_fields
 
 RECOMMENDABLE = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
@@ -39,14 +41,18 @@ class ModelConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    unrotated_layers: frozenset[int] = frozenset()
+    rope_length: float = 1.0  # of RoPE's hands. Attention scores grow by its square.
+    input_scale: float = 1.0  # of the embeddings
+    output_scale: float = 1.0  # of the logits
 
 
 def read_config(folder: Path) -> ModelConfig:
     """Translate Hugging Face's names for these numbers into ours."""
     raw, generation = read_json(folder / "config.json"), read_generation_config(folder)
-    get, is_gpt2 = Settings(raw), raw.get("model_type") == "gpt2"
     try:
-        check_choice("model_type", raw.get("model_type"), "llama", "qwen2", "qwen3", "gpt2")
+        raw = complete(raw)
+        get, is_gpt2 = Settings(raw), raw["model_type"] == "gpt2"
         if raw.get("quantization_config"):
             raise ValueError("it is quantized (quantization_config), which is not supported")
         eos = get.token_ids("eos_token_id") | Settings(generation).token_ids("eos_token_id")
@@ -57,7 +63,7 @@ def read_config(folder: Path) -> ModelConfig:
             # transformers 5 says "dtype" where version 4 said "torch_dtype".
             dtype=DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32),
             tied_embeddings=get.flag("tie_word_embeddings", is_gpt2),
-            **(gpt2_fields(raw) if is_gpt2 else llama_fields(raw) | rope_fields(raw)),
+            **(gpt2_fields(raw) if is_gpt2 else decoder_fields(raw)),
         )
     except ValueError as error:
         raise ValueError(f"the config in {folder}: {error}") from None
@@ -76,6 +82,11 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})
 
 
+def decoder_fields(raw: dict[str, Any]) -> dict[str, Any]:
+    llama = llama_fields(raw) | rope_fields(raw)
+    return llama | family_fields(raw, llama)
+
+
 def llama_fields(raw: dict[str, Any]) -> dict[str, Any]:
     get, kind = Settings(raw), raw["model_type"]
     check_choice("hidden_act", raw.get("hidden_act", "silu"), "silu", "swish")
@@ -84,7 +95,7 @@ def llama_fields(raw: dict[str, Any]) -> dict[str, Any]:
     sliding = get.flag("use_sliding_window") and get.number("max_window_layers", 28, low=0) < layers
     sliding |= "sliding_attention" in str(raw.get("layer_types"))
     if sliding and (window := raw.get("sliding_window", 4096)):
-        raise ValueError(f"sliding_window attention ({window}) is not supported")
+        raise ValueError(f"it needs a sliding window (sliding_window: {window}), which we lack")
     heads = get.count("num_attention_heads")
     kv_heads = get.optional_count("num_key_value_heads", heads)
     head_dim = get.optional_count("head_dim", 128 if kind == "qwen3" else hidden // heads)
@@ -103,7 +114,7 @@ def llama_fields(raw: dict[str, Any]) -> dict[str, Any]:
         "qk_norm": kind == "qwen3",
         "qkv_bias": kind == "qwen2" or get.flag("attention_bias"),
         "out_bias": kind != "qwen2" and get.flag("attention_bias"),
-        "mlp_bias": kind == "llama" and get.flag("mlp_bias"),
+        "mlp_bias": kind in ("llama", "smollm3", "granite") and get.flag("mlp_bias"),
     }
 
 
@@ -114,21 +125,41 @@ def rope_fields(raw: dict[str, Any]) -> dict[str, Any]:
     if any(isinstance(value, dict) for value in rope.values()):
         raise ValueError("rope_parameters for each type of layer are not supported")
     get, kind = Settings(raw | rope), rope.get("rope_type") or rope.get("type") or "default"
-    check_choice("rope_type", kind, "default", "linear", "llama3")
+    check_choice("rope_type", kind, "default", "linear", "llama3", "yarn")
     check_choice("partial_rotary_factor", get.values.get("partial_rotary_factor"), 1, None)
-    positions = top.count(
-        "max_position_embeddings", 2048 if raw["model_type"] == "llama" else 2**15
-    )
+    positions, length = top.count("max_position_embeddings", 2**15), 1.0
+    original = "original_max_position_embeddings"
     scaling = None if kind == "default" else {"rope_type": kind, "factor": get.number("factor")}
     if scaling and kind == "linear":  # the config counts the positions before the stretch
         positions = max(positions, int(positions * scaling["factor"]))
     if scaling and kind == "llama3":
         low = scaling["low_freq_factor"] = get.number("low_freq_factor")
         scaling["high_freq_factor"] = get.number("high_freq_factor", low=low + 1e-6)
-        original = "original_max_position_embeddings"
         scaling[original] = Settings(rope | raw).count(original, positions)
-    theta = get.number("rope_theta", 10000.0)
-    return {"max_positions": positions, "rope_theta": theta, "rope_scaling": scaling}
+    if scaling and kind == "yarn":
+        scaling |= yarn_settings(rope, scaling["factor"])
+        scaling[original] = Settings(rope | raw).count(original, positions)
+        positions = max(positions, int(scaling[original] * scaling["factor"]))
+        length = scaling["attention_factor"]
+    return {
+        "max_positions": positions,
+        "rope_theta": get.number("rope_theta", 10000.0, low=1.01 if kind == "yarn" else 1e-30),
+        "rope_scaling": scaling,
+        "rope_length": length,
+    }
+
+
+def yarn_settings(rope: dict[str, Any], factor: float) -> dict[str, float]:
+    """The defaults are the paper's. Among more keys, a query needs sharper scores to find one."""
+    for key, usual in ("mscale_all_dim", None), ("truncate", True):
+        check_choice(key, rope.get(key, usual), usual)
+    get = Settings({key: value for key, value in rope.items() if value is not None})
+    defaults = {
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "attention_factor": 1 + math.log(max(factor, 1)) / 10,
+    }
+    return {key: get.number(key, default) for key, default in defaults.items()}
 
 
 def gpt2_fields(raw: dict[str, Any]) -> dict[str, Any]:

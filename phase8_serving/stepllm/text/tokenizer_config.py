@@ -81,7 +81,8 @@ def family_of(library: "tk.Tokenizer", config: Json, model: Json) -> str | None:
     """Which of the three classes applies, if any."""
     usual = {"qwen2": "Qwen2", "qwen3": "Qwen2", "gpt2": "GPT2"}.get(str(model.get("model_type")))
     named = config.get("tokenizer_class") or model.get("tokenizer_class")
-    if not named or model.get("model_type") == "qwen2":  # too many of those name a wrong class
+    # Too many of these name a wrong class.
+    if not named or model.get("model_type") in ("qwen2", "mistral", "granite"):
         return usual
     family = str(named).removesuffix("Fast").removesuffix("Tokenizer")
     misnamed = family == "Llama" and "ByteLevel" in f"{library.pre_tokenizer} {library.decoder}"

@@ -36,7 +36,7 @@ class NumbaKVCache(KVCache):
         self.pool = torch.from_numpy(pool).view(self.pool.shape)
         self.layers = [(keys, values) for keys, values in self.pool]
         self.arrays = [(keys, values) for keys, values in pool]
-        self._step: tuple[Batch, Step] | None = None
+        self._step: tuple[Batch, Rotation, Step] | None = None
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         qkv, slots = torch.cat([q, k, v], dim=1).numpy(), batch.slots.numpy()
@@ -47,11 +47,11 @@ class NumbaKVCache(KVCache):
 
     def step(self, rotation: Rotation, batch: Batch) -> Step:
         """What every layer needs to know of the batch. The first converts it for the rest."""
-        if self._step is None or self._step[0] is not batch:
+        if self._step is None or self._step[0] is not batch or self._step[1] is not rotation:
             cos, sin = rotation[0].numpy(), rotation[1].numpy()
             step = cos, sin, batch.slots.numpy(), layout_of(batch), torch.get_num_threads()
-            self._step = batch, step
-        return self._step[1]
+            self._step = batch, rotation, step
+        return self._step[2]
 
 
 def layout_of(batch: Batch) -> Layout:
