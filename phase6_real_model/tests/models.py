@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import shutil
 
 import huggingface_hub
@@ -18,6 +19,7 @@ from .helpers import SEED, assert_greedy, assert_logprobs, exactly, make_llm, ra
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 slow = pytest.mark.skipif(os.environ.get("STEPLLM_SLOW") != "1", reason="slow: set STEPLLM_SLOW=1")
 TABLE = "model.embed_tokens.weight"
 SMALL = {
@@ -30,12 +32,17 @@ SMALL = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+OWN = {
+    "mistral": {"sliding_window": None},
+    "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 35},
+    "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19},
+}
 
 
 def save_random(folder, model_type, max_shard_size="5GB", dtype=torch.float32, **settings):
     """Save a model whose every parameter matters, norms and biases too. Return it in float32."""
     decoder = {} if model_type == "gpt2" else {"intermediate_size": 96, "num_key_value_heads": 2}
-    decoder |= {"sliding_window": None} if model_type == "mistral" else {}
+    decoder |= OWN.get(model_type, {})
     config = AutoConfig.for_model(model_type, **SMALL | decoder | settings)
     generator = torch.Generator().manual_seed(SEED)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False)
@@ -47,8 +54,25 @@ def save_random(folder, model_type, max_shard_size="5GB", dtype=torch.float32, *
     return load_reference(folder)
 
 
+def save_biased(folder, model_type, **settings):
+    """A mixture whose first router sends every token to expert 1, and none to expert 0.
+
+    A router has no bias of its own. So every token gets one large number that it keeps, and the
+    router reads that.
+    """
+    model = save_random(folder, model_type, **settings)
+    model.model.embed_tokens.weight[:, 0] = 8
+    model.model.layers[0].post_attention_layernorm.weight[0] = 0.2
+    router = next(p for name, p in model.named_parameters() if re.search(r"gate\.|router", name))
+    router[:2] = 0
+    router[:2, 0] = torch.tensor([-2.0, 2.0])
+    model.save_pretrained(folder)
+    return model
+
+
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    plain = {"dtype": torch.float32, "experts_implementation": "eager"}  # It takes odd sizes too.
+    return AutoModelForCausalLM.from_pretrained(folder, **plain).requires_grad_(False)
 
 
 def assert_same_model(folder, reference):

@@ -1,16 +1,20 @@
 """Buckets, buffers and padding. On a CPU a replay is a plain call, and all the rest is the same."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from ..stepllm import LLM, SamplingParams
+from ..stepllm import LLM, TINY, SamplingParams
 from ..stepllm import llm as llm_module
+from ..stepllm.engine_config import EngineConfig
 from ..stepllm.execution import defaults
 from ..stepllm.execution.cuda_graph import StaticBuffers, bucket_sizes, pick_bucket
 from ..stepllm.execution.worker import Worker
+from ..stepllm.kernels import backends
 from ..stepllm.model.batch import Batch, indices
+from ..stepllm.model.model_config import read_config
 from ..stepllm.scheduling.plan import BlockMoves
 
 SCRATCH = 9
@@ -26,6 +30,15 @@ def test_the_largest_batch_has_a_bucket_and_no_batch_is_padded_far(largest):
 @pytest.mark.parametrize("count, size", [(1, 1), (3, 4), (4, 4), (5, 8), (20, 20), (21, None)])
 def test_a_batch_takes_the_smallest_bucket_that_holds_it(count, size):
     assert pick_bucket([1, 2, 4, 8, 16, 20], count) == size
+
+
+@pytest.mark.parametrize("expert_layers", [frozenset(), frozenset([1])])
+def test_a_model_that_loops_over_its_experts_is_not_recorded(monkeypatch, expert_layers):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(backends, "triton_needs", lambda *_: [])
+    model = replace(read_config(TINY), expert_layers=expert_layers)
+    backend = backends.pick_backend(EngineConfig(), model, torch.device("cuda:0"), torch.float16)
+    assert backend.recordable == (not expert_layers)
 
 
 def decode_batch(tables, position, wanted=None):

@@ -8,7 +8,6 @@ import shutil
 
 import pytest
 import tokenizers
-import torch
 from transformers import AutoTokenizer
 
 from ..stepllm import TINY, Tokenizer
@@ -64,6 +63,13 @@ MULTIPLIERS = ["embedding_multiplier", "attention_multiplier", "residual_multipl
 OWN_KEYS = {
     "smollm3": {"no_rope_layers": [[0, 1], [1], [1, 0, 0]], "no_rope_layer_interval": [1, 2, 0]},
     "granite": dict.fromkeys([*MULTIPLIERS, "logits_scaling"], [0.3, 2, 0]),
+    "granitemoe": {"num_experts_per_tok": [1, 5, 6], "residual_multiplier": [0.3]},
+    "qwen3_moe": {
+        "norm_topk_prob": [True, "no"],
+        "num_experts_per_tok": [3.0],
+        "mlp_only_layers": [[7], [0], 1],
+        "decoder_sparse_step": [1, 2, 0],
+    },
 }
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2", "mistral", *OWN_KEYS]
 COMMON_KEYS = {"tie_word_embeddings": [True, "no"], "dtype": ["auto", {}], "eos_token_id": [7.0]}
@@ -104,7 +110,8 @@ def test_config_gives_the_logits_of_transformers_or_one_line_of_refusal(tmp_path
             assert "\n" not in str(refusal) and str(tmp_path) in str(refusal)
             continue
         reference = attempt(load_reference, tmp_path)
-        if attempt(reference, torch.tensor([[0]])):  # It loads some configs that it cannot run.
+        # With this key it takes Mistral for another family, and then fails to run it.
+        if reference and not (model_type == "mistral" and "layer_types" in changes):
             assert_same_model(tmp_path, reference)
             compared += 1
 

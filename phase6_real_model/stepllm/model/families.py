@@ -8,6 +8,7 @@ import re
 import reprlib
 from typing import Any
 
+from ..common.checks import check_int
 from ..common.settings import Settings
 
 Json = dict[str, Any]
@@ -21,11 +22,14 @@ DEFAULTS: dict[str, Json] = {
     "mistral": {"max_position_embeddings": 2**17, "sliding_window": 4096},
     "smollm3": {"tie_word_embeddings": True, "rope_theta": 2e6, "sliding_window": None},
     "granite": {"max_position_embeddings": 2048},
+    "granitemoe": {"max_position_embeddings": 2048, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts_per_tok": 8},
 }
 # Switches that a family does not have, so that it always behaves as if they were set like this.
 FIXED: dict[str, Json] = {
     "mistral": {"use_sliding_window": True, "max_window_layers": 0, "attention_bias": False},
     "smollm3": {"max_window_layers": 0},
+    "qwen3_moe": {"max_window_layers": 0},
 }
 # What we have not built, and the keys that give it away.
 MISSING = {
@@ -57,6 +61,11 @@ def family_fields(raw: Json, llama: Json) -> Json:
     """The fields that differ from `llama`, which is the config read as if it were a Llama's."""
     if raw["model_type"] == "smollm3":
         return {"unrotated_layers": unrotated_layers(raw, llama["num_layers"])}
+    if raw["model_type"] == "qwen3_moe":
+        return qwen3_expert_fields(raw, llama["num_layers"])
+    if raw["model_type"] == "granitemoe":
+        experts = expert_fields(raw, set(range(llama["num_layers"])), "intermediate_size")
+        return granite_fields(raw, llama) | experts
     return granite_fields(raw, llama) if raw["model_type"] == "granite" else {}
 
 
@@ -85,3 +94,26 @@ def granite_fields(raw: Json, llama: Json) -> Json:
         "rope_length": llama["rope_length"] * scores**0.5,
         "output_scale": 1 / get.number("logits_scaling", 1),
     }
+
+
+def expert_fields(raw: Json, layers: set[int], size_key: str) -> Json:
+    get = Settings(raw)
+    count = get.count("num_experts" if "num_experts" in raw else "num_local_experts")
+    check_int("num_experts_per_tok", get.count("num_experts_per_tok"), 1, count)
+    return {
+        "expert_layers": frozenset(layers),
+        "num_experts": count,
+        "experts_per_token": get.count("num_experts_per_tok"),
+        "expert_size": get.count(size_key),
+    }
+
+
+def qwen3_expert_fields(raw: Json, num_layers: int) -> Json:
+    """Qwen3 has two ways to say that some layers keep an ordinary MLP."""
+    get, dense = Settings(raw), raw.get("mlp_only_layers") or []
+    if not isinstance(dense, list):
+        raise ValueError(f"mlp_only_layers must be a list, got {reprlib.repr(dense)}")
+    step = get.count("decoder_sparse_step", 1)
+    layers = {layer for layer in range(step - 1, num_layers, step) if layer not in dense}
+    fields = expert_fields(raw, layers, "moe_intermediate_size")
+    return fields | {"renormalize_shares": get.flag("norm_topk_prob")}

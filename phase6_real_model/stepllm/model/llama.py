@@ -12,6 +12,7 @@ from .batch import Batch
 from .embedding import Embedding, output_table
 from .kv_cache import KVCache
 from .model_config import ModelConfig
+from .moe import MoE, unstack
 from .rope import Rotation, frequencies, layer_rotations, rotate, scaled
 
 
@@ -28,9 +29,9 @@ class RMSNorm(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, size: int | None = None) -> None:
         super().__init__()
-        hidden, inner = config.hidden_size, config.intermediate_size
+        hidden, inner = config.hidden_size, size or config.intermediate_size
         self.gate_proj = nn.Linear(hidden, inner, bias=config.mlp_bias)
         self.up_proj = nn.Linear(hidden, inner, bias=config.mlp_bias)
         self.down_proj = nn.Linear(inner, hidden, bias=config.mlp_bias)
@@ -71,7 +72,7 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.self_attn = SelfAttention(config, layer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = MLP(config)
+        self.mlp = MoE(config, MLP) if layer in config.expert_layers else MLP(config)
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
         """Each half reads a normalised copy of x and adds its result to x: a residual."""
@@ -102,4 +103,7 @@ class Llama(nn.Module):
     @staticmethod
     def rename(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """A checkpoint's tensors under the names of our parameters."""
-        return {name.removeprefix("model."): weight for name, weight in weights.items()}
+        ours: dict[str, Tensor] = {}
+        for name, weight in weights.items():
+            ours.update(unstack(name.removeprefix("model."), weight))
+        return ours

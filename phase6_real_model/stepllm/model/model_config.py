@@ -45,6 +45,11 @@ class ModelConfig:
     rope_length: float = 1.0  # of RoPE's hands. Attention scores grow by its square.
     input_scale: float = 1.0  # of the embeddings
     output_scale: float = 1.0  # of the logits
+    expert_layers: frozenset[int] = frozenset()  # these have a mixture of experts for an MLP
+    num_experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0  # an expert's `intermediate_size`
+    renormalize_shares: bool = True  # so that those of the chosen experts add up to 1
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -111,7 +116,7 @@ def llama_fields(raw: dict[str, Any]) -> dict[str, Any]:
         "num_kv_heads": kv_heads,
         "head_dim": head_dim,
         "norm_eps": get.number("rms_norm_eps", 1e-6, low=0),
-        "qk_norm": kind == "qwen3",
+        "qk_norm": kind in ("qwen3", "qwen3_moe"),
         "qkv_bias": kind == "qwen2" or get.flag("attention_bias"),
         "out_bias": kind != "qwen2" and get.flag("attention_bias"),
         "mlp_bias": kind in ("llama", "smollm3", "granite") and get.flag("mlp_bias"),

@@ -34,6 +34,8 @@ def balance_layers(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
     factors: dict[str, Tensor] = {}
     for index in range(config.num_layers):
         for norm, readers in READERS.items():
+            if norm == "post_attention_layernorm" and index in config.expert_layers:
+                continue
             layer = f"layers.{index}"
             columns = balance(weights[f"{layer}.{readers[0]}.weight"])
             factors |= {f"{layer}.{reader}.weight": columns for reader in readers}

@@ -52,23 +52,24 @@ def shard(
     readers = config.num_heads // config.num_kv_heads  # query heads for each KV head
     kv_heads = range(heads[0] // readers, heads[-1] // readers + 1)
     q, kv = (range(h.start * config.head_dim, h.stop * config.head_dim) for h in (heads, kv_heads))
-    inner, vocab = share(config.intermediate_size, rank, size), share(config.vocab_size, rank, size)
-    columns = {"q_proj": q, "k_proj": kv, "v_proj": kv, "gate_proj": inner, "up_proj": inner}
-    columns |= {"embed_tokens": vocab, "lm_head": vocab}
-    rows = {"o_proj": q, "down_proj": inner}
+    totals = config.intermediate_size, config.expert_size, config.vocab_size
+    inner, expert, vocab = (share(total, rank, size) for total in totals)
+    parts = {"q_proj": q, "k_proj": kv, "v_proj": kv, "o_proj": q}
+    parts |= {"embed_tokens": vocab, "lm_head": vocab}
 
-    mine = dict(weights)  # norms are small, and every rank keeps them whole
+    mine = dict(weights)  # norms and routers are small, and every rank keeps them whole
     for name, tensor in weights.items():
         module = name.rpartition(".")[0].rpartition(".")[2]
-        if module in columns:
-            mine[name] = split_column(tensor, columns[module])
-        elif module in rows:
-            mine[name] = split_row(tensor, rows[module])
+        mlp = expert if ".experts." in name else inner  # each expert is split like any MLP
+        if module in (*parts, "gate_proj", "up_proj", "down_proj"):
+            split = split_row if module in ("o_proj", "down_proj") else split_column
+            mine[name] = split(tensor, parts.get(module, mlp))
     narrower = replace(
         config,
         num_heads=len(heads),
         num_kv_heads=len(kv_heads),
         intermediate_size=len(inner),
+        expert_size=len(expert),
         vocab_size=len(vocab),
     )
     return narrower, mine

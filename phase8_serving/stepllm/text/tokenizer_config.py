@@ -79,10 +79,11 @@ def extra_tokens(config: Json) -> list["tk.AddedToken"]:
 
 def family_of(library: "tk.Tokenizer", config: Json, model: Json) -> str | None:
     """Which of the three classes applies, if any."""
-    usual = {"qwen2": "Qwen2", "qwen3": "Qwen2", "gpt2": "GPT2"}.get(str(model.get("model_type")))
+    kind = str(model.get("model_type"))
+    usual = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gpt2": "GPT2"}.get(kind)
     named = config.get("tokenizer_class") or model.get("tokenizer_class")
     # Too many of these name a wrong class.
-    if not named or model.get("model_type") in ("qwen2", "mistral", "granite"):
+    if not named or kind in ("qwen2", "mistral", "granite", "granitemoe"):
         return usual
     family = str(named).removesuffix("Fast").removesuffix("Tokenizer")
     misnamed = family == "Llama" and "ByteLevel" in f"{library.pre_tokenizer} {library.decoder}"

@@ -50,6 +50,7 @@ CONFIGS = {
     "llama": SMALL | {"attention_bias": True, "mlp_bias": True},
     "qwen2": SMALL,
     "qwen3": SMALL | {"head_dim": 16, "attention_bias": True},
+    "qwen3_moe": SMALL | {"num_experts": 9, "moe_intermediate_size": 13, "mlp_only_layers": [1]},
     "gpt2": {"vocab_size": 101, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
 }
 

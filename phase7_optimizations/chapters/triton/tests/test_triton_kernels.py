@@ -204,7 +204,7 @@ def test_the_engine_gives_the_reference_tokens():
     assert_like_reference("triton")
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gpt2", "granitemoe"])
 def test_other_architectures_give_the_reference_tokens(model_type, tmp_path):
     config = {"model_type": model_type, "vocab_size": 100, "head_dim": 24}
     if model_type == "gpt2":
@@ -212,7 +212,7 @@ def test_other_architectures_give_the_reference_tokens(model_type, tmp_path):
     else:
         config |= {"hidden_size": 40, "intermediate_size": 50, "num_hidden_layers": 1}
         config |= {"num_attention_heads": 3, "num_key_value_heads": 1}
-        config |= {"max_position_embeddings": 32}
+        config |= {"max_position_embeddings": 32, "num_local_experts": 3}
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
     assert_like_reference("triton", model=tmp_path, load_format="dummy", block_size=3)
 

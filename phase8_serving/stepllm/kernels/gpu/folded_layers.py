@@ -45,7 +45,8 @@ class FoldedLayer(nn.Module):
     def __init__(self, old: layers.FusedLayer, is_last: bool) -> None:
         super().__init__()
         attention, mlp = old.self_attn, old.mlp
-        assert isinstance(attention, layers.FusedAttention) and isinstance(mlp, layers.FusedMLP)
+        assert isinstance(attention, layers.FusedAttention)
+        assert isinstance(mlp, layers.FusedMLP | layers.NormedMoE)
         self.attention_norm, self.mlp_norm, self.is_last = attention.norm, mlp.norm, is_last
         mlp.set_submodule("norm", nn.Identity())
         self.self_attn: nn.Module = FoldedAttention(attention)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ...loading.loader import Model
 from ...model.batch import Batch, dummy_batch
 from ...model.kv_cache import KVCache
-from ...model.llama import DecoderLayer, Llama, RMSNorm
+from ...model.llama import MLP, DecoderLayer, Llama, RMSNorm
 from ...model.rope import Rotation
 from ...quantization.layers import QuantizedLinear
 from ..merging import merge
@@ -58,11 +58,24 @@ class FusedMLP(nn.Module):
     def __init__(self, layer: DecoderLayer) -> None:
         super().__init__()
         old = layer.mlp
+        assert isinstance(old, MLP)
         self.norm = FusedNorm(layer.post_attention_layernorm)
         self.gate_up_proj, self.down_proj = merge(old.gate_proj, old.up_proj), old.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down_proj(swiglu(self.gate_up_proj(self.norm(x))))
+        return out
+
+
+class NormedMoE(nn.Module):
+    """The experts stay as they are."""
+
+    def __init__(self, layer: DecoderLayer) -> None:
+        super().__init__()
+        self.norm, self.moe = FusedNorm(layer.post_attention_layernorm), layer.mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.moe(self.norm(x))
         return out
 
 
@@ -72,7 +85,7 @@ class FusedLayer(nn.Module):
     def __init__(self, layer: DecoderLayer) -> None:
         super().__init__()
         self.self_attn: nn.Module = FusedAttention(layer)
-        self.mlp: nn.Module = FusedMLP(layer)
+        self.mlp: nn.Module = FusedMLP(layer) if isinstance(layer.mlp, MLP) else NormedMoE(layer)
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
         x += self.self_attn(x, rotation, batch, cache)

@@ -60,7 +60,9 @@ def pick_backend(
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        return gpu_backend(name, device)
+        backend = gpu_backend(name, device)
+        # A mixture's loop over its experts reads the router's choices back.
+        return replace(backend, recordable=False) if model.expert_layers else backend
     if name != "auto":
         raise ValueError(f"the {name} backend needs {missing}")
     warnings.warn(f"using the slow reference backend: triton needs {missing}", stacklevel=2)

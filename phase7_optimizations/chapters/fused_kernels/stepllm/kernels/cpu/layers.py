@@ -13,7 +13,7 @@ from ...loading.loader import Model
 from ...model.batch import Batch, dummy_batch
 from ...model.embedding import Embedding
 from ...model.kv_cache import KVCache
-from ...model.llama import DecoderLayer
+from ...model.llama import MLP, DecoderLayer
 from ...model.rope import Rotation
 from .flash_attention import Layout, paged_attention
 from .fused_kernels import Step, attention_block, mlp_block
@@ -111,6 +111,7 @@ class FusedMLP(nn.Module):
     def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
         super().__init__()
         norm, old = layer.post_attention_layernorm, layer.mlp
+        assert isinstance(old, MLP)
         gate_up_proj = merge(arena, old.gate_proj, old.up_proj)
         self.weights = floats(norm.weight), norm.eps, gate_up_proj, merge(arena, old.down_proj)
 
@@ -150,9 +151,9 @@ def fuse(model: Model) -> None:
     arena = Arena()
     for index in range(len(model.layers)):
         layer = model.layers[index]
-        if isinstance(layer, DecoderLayer):
+        if isinstance(layer, DecoderLayer) and isinstance(layer.mlp, MLP):
             model.layers[index] = FusedLayer(layer, arena)
-        else:  # another architecture keeps its layers
+        else:  # another kind of layer stays as it is
             pack_linears(layer, arena)
     table, tied = PackedEmbedding(model.embed_tokens), model.config.tied_embeddings
     model.set_submodule("lm_head", table if tied else PackedEmbedding(model.lm_head))
