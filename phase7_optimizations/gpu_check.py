@@ -37,6 +37,7 @@ TESTS = (
     "test_gpu.py",
     "test_triton_kernels.py",
     "test_triton_fusion_kernels.py",
+    "test_triton_experts.py",
     "test_cuda_graph.py",
 )
 SECONDS = {  # for each job, in the order they run: 470 together

@@ -67,10 +67,13 @@ def shortest_time(
     """The time for the arithmetic or for reading the weights, whichever is longer.
 
     A prefix that several prompts share counts once. The weights are read once for each token of
-    the longest answer, in the precision in which they are stored.
+    the longest answer, in the precision in which they are stored. Of a layer's experts only one
+    token's count, which is all that a step reads if its tokens agree.
     """
     config = read_config(folder)
     layers = sum(p.numel() for p in empty_model(config).layers.parameters())
+    idle_experts = len(config.expert_layers) * (config.num_experts - config.experts_per_token)
+    layers -= idle_experts * 3 * config.hidden_size * config.expert_size
     head = config.vocab_size * config.hidden_size
     positions: list[int] = []  # of every token that has to be computed
     trie: dict[int, dict] = {}  # type: ignore[type-arg]

@@ -12,6 +12,7 @@ from ..stepllm.execution.worker import Worker
 from ..stepllm.loading.loader import build_model, real_weights
 from ..stepllm.model.kv_cache import KVCache
 from ..stepllm.quantization import rounding
+from ..stepllm.quantization.layers import QuantizedEmbedding, QuantizedLinear
 from ..stepllm.quantization.loader import balance, balance_layers, build_quantized
 from ..stepllm.quantization.rounding import dequantize, mix, quantize, round_groups, search_scales
 from ..stepllm.tensor_parallel.split import shard
@@ -130,6 +131,11 @@ def test_every_architecture_is_balanced_exactly_and_quantized_closely(model_type
         for name in ("int8", "int4")
     )
     assert 0 < 4 * int8 < int4 < 0.4
+
+
+def test_looked_up_vectors_lie_end_to_end_even_if_the_last_group_is_padded():
+    table = QuantizedLinear(*quantize(random_tensor(9, 40), 8), 40, None)
+    assert QuantizedEmbedding(table, torch.float32)(torch.tensor([3, 1])).is_contiguous()
 
 
 def test_the_ranks_quantized_shards_add_up_to_nearly_the_whole_mlp():

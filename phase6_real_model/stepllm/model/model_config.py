@@ -134,6 +134,7 @@ def rope_fields(raw: dict[str, Any]) -> dict[str, Any]:
     check_choice("partial_rotary_factor", get.values.get("partial_rotary_factor"), 1, None)
     positions, length = top.count("max_position_embeddings", 2**15), 1.0
     original = "original_max_position_embeddings"
+    scaling: dict[str, Any] | None
     scaling = None if kind == "default" else {"rope_type": kind, "factor": get.number("factor")}
     if scaling and kind == "linear":  # the config counts the positions before the stretch
         positions = max(positions, int(positions * scaling["factor"]))

@@ -59,8 +59,9 @@ def pick_backend(
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
         backend = gpu_backend(name, device)
-        # A mixture's loop over its experts reads the router's choices back.
-        return replace(backend, recordable=False) if model.expert_layers else backend
+        # Without the grouped kernel, a loop over the experts reads the router's choices back.
+        loops = model.expert_layers and name != "triton_fused"
+        return replace(backend, recordable=False) if loops else backend
     if name != "auto":
         raise ValueError(f"the {name} backend needs {missing}")
     warnings.warn(f"using the slow reference backend: triton needs {missing}", stacklevel=2)

@@ -31,7 +31,8 @@ class QuantizedEmbedding(nn.Module):
 
     def forward(self, token_ids: Tensor) -> Tensor:
         codes, scales = self.table.codes[token_ids], self.table.scales[token_ids]
-        return dequantize(codes, scales, self.table.in_features).to(self.dtype)
+        vectors = dequantize(codes, scales, self.table.in_features)
+        return vectors.to(self.dtype).contiguous()  # kernels will add to them in place
 
     def logits(self, x: Tensor) -> Tensor:
         return self.table.forward(x)

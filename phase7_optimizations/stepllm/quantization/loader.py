@@ -35,7 +35,7 @@ def balance_layers(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
     for index in range(config.num_layers):
         for norm, readers in READERS.items():
             if norm == "post_attention_layernorm" and index in config.expert_layers:
-                continue
+                continue  # its many readers would each want other factors
             layer = f"layers.{index}"
             columns = balance(weights[f"{layer}.{readers[0]}.weight"])
             factors |= {f"{layer}.{reader}.weight": columns for reader in readers}

@@ -3,6 +3,7 @@
 A tensor on the CPU and a NumPy array can share their memory, so nothing is copied on the way.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from ...model.batch import Batch, dummy_batch
 from ...model.embedding import Embedding
 from ...model.kv_cache import KVCache
 from ...model.llama import MLP, DecoderLayer
+from ...model.moe import MoE
 from ...model.rope import Rotation
 from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
 from .. import merging
 from ..merging import Linear
+from .experts import Routing, Stack, moe_block, stack
 from .flash_attention import Layout, paged_attention
 from .fused_kernels import Layer, Step, attention_block, mlp_block, project
 from .huge_pages import Arena
@@ -130,16 +133,27 @@ class FusedAttention(nn.Module):
         return torch.from_numpy(attention_block(x.numpy(), self.weights, arrays, step))
 
 
+def pack_mlp(mlp: Any, arena: Arena) -> tuple[Layer, Layer]:
+    return merge(arena, mlp.gate_proj, mlp.up_proj), merge(arena, mlp.down_proj)
+
+
+def pack_moe(moe: MoE, arena: Arena) -> tuple[Routing, Stack, Stack]:
+    router, passing = moe.router, Arena()
+    gate_up, down = zip(*(pack_mlp(expert, passing) for expert in moe.experts), strict=True)
+    routing = pack(router.weight, arena=arena), router.k, router.renormalize
+    return routing, stack(gate_up, arena), stack(down, arena)
+
+
 class FusedMLP(nn.Module):
     def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
         super().__init__()
         norm, old = layer.post_attention_layernorm, layer.mlp
-        assert isinstance(old, MLP)
-        gate_up_proj = merge(arena, old.gate_proj, old.up_proj)
-        self.weights = floats(norm.weight), norm.eps, gate_up_proj, merge(arena, old.down_proj)
+        self.block: Callable[[Array, Any], Array] = mlp_block if isinstance(old, MLP) else moe_block
+        packed = pack_mlp(old, arena) if isinstance(old, MLP) else pack_moe(old, arena)
+        self.weights = floats(norm.weight), norm.eps, *packed
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(mlp_block(x.numpy(), self.weights))
+        return torch.from_numpy(self.block(x.numpy(), self.weights))
 
 
 class FusedLayer(nn.Module):
@@ -159,7 +173,7 @@ class FusedLayer(nn.Module):
         # tensors dear. NumPy has far less code to fetch.
         rows, arrays = x.numpy(), cache.arrays[attention.layer]
         rows += attention_block(rows, attention.weights, arrays, cache.step(rotation, batch))
-        rows += mlp_block(rows, mlp.weights)
+        rows += mlp.block(rows, mlp.weights)
         return x
 
 
@@ -174,7 +188,7 @@ def fuse(model: Model) -> None:
     arena = Arena()
     for index in range(len(model.layers)):
         layer = model.layers[index]
-        if isinstance(layer, DecoderLayer) and isinstance(layer.mlp, MLP):
+        if isinstance(layer, DecoderLayer):
             model.layers[index] = FusedLayer(layer, arena)
         else:  # another kind of layer stays as it is
             pack_linears(layer, arena)

@@ -11,6 +11,7 @@ from ...model.batch import Batch
 from ...model.kv_cache import KVCache
 from ...model.rope import Rotation
 from . import layers
+from .experts import GroupedMoE
 from .folded_kernels import add_and_norm, rotate_and_write
 from .fused_kernels import write_kv
 from .prefill_attention import prefill_attention
@@ -64,6 +65,8 @@ class FoldedLayer(nn.Module):
 
 
 def fuse(model: Model) -> None:
+    for index in model.config.expert_layers:
+        model.layers[index].mlp = GroupedMoE(model.layers[index].mlp)  # type: ignore[arg-type]
     layers.fuse(model)
     for index, layer in enumerate(list(model.layers)):
         if isinstance(layer, layers.FusedLayer):
