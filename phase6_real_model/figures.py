@@ -112,3 +112,67 @@ def surprises(texts: dict[str, list[tuple[str, float]]], title: str) -> None:
         ax.set_xticks(range(len(tokens)), labels, rotation=45, ha="right", rotation_mode="anchor")
         ax.set(xlabel=f"tokens of the {name} text", ylabel="surprise (nats)")
     figure.suptitle(title, size=11)
+
+
+def hand_speeds(ratios: dict[str, list[float]]) -> None:
+    """`ratios` holds each hand's speed over its speed in training, for each kind of scaling."""
+    _, ax = plt.subplots(figsize=(8, 2.8))
+    for (name, values), style in zip(ratios.items(), ("s--", "o-"), strict=True):
+        ax.plot(values, style, markersize=3, label=name)
+    ax.set(xlabel="hand, from the fastest to the slowest", ylabel="speed / trained speed")
+    ax.set(ylim=(0, 1.1), title="YaRN slows only the hands that would leave familiar angles")
+    ax.legend()
+
+
+def mixture(chosen: list[list[int]], num_experts: int) -> None:
+    """Tokens, their tasks in the order of the experts, and the way back."""
+    _, ax = plt.subplots(figsize=(8, 3))
+    k, last = len(chosen[0]), num_experts - 1
+
+    def box(x: int, y: float, text: str, colour: str) -> None:
+        style = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 2}
+        ax.text(x, y, text, ha="center", va="center", bbox=style)
+
+    for token, experts in enumerate(chosen):
+        y = (token + 0.5) * num_experts / len(chosen) - 0.5
+        for expert in experts:
+            ax.plot([0, 1, 2], [y, expert, y], color=f"C{token}")
+        box(0, y, f"token {token}", f"C{token}")
+        box(2, y, f"sum {token}", f"C{token}")
+    flat = [expert for experts in chosen for expert in experts]
+    for expert in range(num_experts):
+        tasks = [task for task, its in enumerate(flat) if its == expert]
+        text = f"tasks {', '.join(map(str, tasks))}" if tasks else "not read"
+        box(1, expert, f"expert {expert}: {text}", "black" if tasks else "C7")
+    ax.set(xlim=(-0.25, 2.25), ylim=(last + 0.5, -0.5))
+    ax.set_title(f"Each token visits {k} experts, and each expert runs at most once")
+    ax.axis("off")
+
+
+def choices(tokens: list[str], chosen: list[list[int]], num_experts: int, layer: int) -> None:
+    _, ax = plt.subplots(figsize=(8, 0.9 + 0.2 * len(tokens)))
+    for row, experts in enumerate(chosen):
+        ax.plot(experts, [row] * len(experts), "s", color="C0", markersize=8)
+    ax.set_yticks(range(len(tokens)), [token.strip() for token in tokens])
+    ax.set(xlabel=f"expert of layer {layer}", ylabel="token", xlim=(-0.7, num_experts - 0.3))
+    ax.invert_yaxis()
+    ax.grid(axis="y", alpha=0.3)
+    ax.set_title("Granite's router chooses afresh for every token")
+
+
+def experts_read(batches: list[int], touched: dict[str, list[float]], gb: list[float]) -> None:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3))
+    for (name, counts), style in zip(touched.items(), ("o-", "--"), strict=True):
+        left.plot(batches, counts, style, label=name)
+    right.plot(batches, gb, "o-", label="Granite")
+    right.plot(
+        batches, [gb[0]] * len(gb), ":", color="C2", label="a dense model of its active size"
+    )
+    for ax, label in (left, "experts read in a layer"), (right, "weights read in a step (GB)"):
+        ax.set(xscale="log", xlabel="requests in the batch", ylabel=label, ylim=(0, None))
+        ax.set_xticks(batches, list(map(str, batches)))
+        ax.minorticks_off()
+        ax.legend(loc="lower right")
+    figure.suptitle(
+        f"A batch of {batches[-1]} reads {gb[-1] / gb[0]:.1f} times the bytes of one request"
+    )

@@ -235,3 +235,19 @@ def trade(columns: dict[str, dict[str, float]]) -> None:
         ax.set_ylabel(quantity)
         ax.margins(y=0.12)
     figure.suptitle("8 bits cost almost no quality, and 4 bits cost much more", fontsize=11)
+
+
+def expert_tiles(starts: list[int], rows: int, tiles: int) -> None:
+    """The grid of a grouped product: whose each tile is, and how many of its rows are real."""
+    _, ax = plt.subplots(figsize=(8, 2.4))
+    for expert, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+        first, following = start // rows + expert, end // rows + expert + 1
+        for tile in range(first, following):
+            real = min(max(end - start - (tile - first) * rows, 0), rows)
+            ax.bar(tile, rows, color="none", edgecolor=f"C{expert}", linewidth=2)
+            ax.bar(tile, real, color=f"C{expert}", alpha=0.5)
+            ax.text(
+                tile, rows / 2, f"expert {expert}\n{real or 'no'} tasks", ha="center", va="center"
+            )
+    ax.set(xlabel="tile", ylabel="rows", xticks=range(tiles), yticks=[0, rows])
+    ax.set_title(f"{tiles} tiles are enough however {starts[-1]} tasks are shared")

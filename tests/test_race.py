@@ -57,6 +57,17 @@ def test_the_limit_is_the_slower_of_memory_and_arithmetic_and_counts_a_prefix_on
     assert shortest_time(TINY, [prompt, prompt[::-1]], [1, 1], arithmetic) == pytest.approx(2 * one)
 
 
+def test_the_limit_counts_only_the_experts_that_a_token_uses(tmp_path):
+    def limits(**changes):
+        config = json.loads((TINY / "config.json").read_bytes()) | changes
+        (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        return [shortest_time(tmp_path, [[1]], [9], r) for r in (Rates(1, 1e30), Rates(1e30, 1))]
+
+    experts = {"model_type": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 2}
+    dense, mixture = limits(intermediate_size=2000), limits(intermediate_size=1000, **experts)
+    assert all(a < b < 1.01 * a for a, b in zip(dense, mixture, strict=True))  # the routers
+
+
 def test_the_table_compares_medians():
     speeds = {"mixed": {"stepllm": [10, 30, 1000], "peer": [20, 15, 5]}}
     lines = table(speeds, {"mixed": 60}, {"mixed": [60, 40]}, Rates(1e9, 1e9)).splitlines()

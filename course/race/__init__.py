@@ -21,7 +21,7 @@ from phase8_serving.stepllm.model.model_config import read_config
 from ..hardware import describe_machine
 from ..phases import ROOT
 from .cost import measure_cost, read_windows
-from .entrants import ENTRANTS, PRECISIONS, Heat
+from .entrants import ENTRANTS, LOOPING_PEERS, PRECISIONS, Heat
 from .isolate import in_fresh_process
 from .limit import Rates, measure_rates, median_rates, shortest_time
 from .lineup import CPU_WORKLOADS, Entry, line_up
@@ -75,7 +75,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the text on which our precisions are compared; by default docs/architecture.md",
     )
     parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, default=CPU_WORKLOADS)
-    parser.add_argument("--entrants", nargs="*", choices=ENTRANTS, default=list(ENTRANTS))
+    parser.add_argument(
+        "--entrants", nargs="*", choices=ENTRANTS + LOOPING_PEERS, default=list(ENTRANTS)
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     parser.add_argument(

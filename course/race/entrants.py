@@ -27,6 +27,8 @@ PEERS = [
     f"{mode}-{dtype}" for mode in ("generate", "continuous") for dtype in ("float32", "bfloat16")
 ]
 ENTRANTS = [*PRECISIONS, "stepllm-http", *PEERS]
+# These run only when named: they loop over a model's experts, in place of a grouped product.
+LOOPING_PEERS = [f"{peer}-eager" for peer in PEERS]
 
 PAGE, BATCH_TOKENS = 64, 256  # for its continuous batching
 
@@ -67,9 +69,11 @@ class Heat:
         if self.openvino:
             ask = stack.enter_context(self.openvino.start())
             return lambda workload, seed: ask(workload.jobs(self.vocab_size, seed))
-        if self.kind in PEERS:
-            mode, dtype = self.kind.split("-")
+        if self.kind in PEERS + LOOPING_PEERS:
+            mode, dtype = self.kind.split("-")[:2]
             model = load_in_transformers(self.folder, dtype)
+            if self.kind in LOOPING_PEERS:
+                model.set_experts_implementation("eager")
             answer = generate if mode == "generate" else continuous_batching
             return lambda workload, seed: answer(model, workload.jobs(self.vocab_size, seed))
         url = self.url or stack.enter_context(our_server(self.folder))[0]

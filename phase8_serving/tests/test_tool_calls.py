@@ -21,7 +21,7 @@ from ..stepllm.text.thoughts import ThoughtSplitter
 from ..stepllm.text.tool_calls import Call, CallSplitter
 from .commands import assert_refused, stepllm
 from .helpers import SEED, greedy, tokenizer
-from .models import copy_of_tiny
+from .models import SMOLLM3, copy_of_tiny, from_hub, slow
 from .schemas import random_schema
 from .serving import CHAT, GREEDY, PANDA, VALID, Gate, blocks_in_use, http, refusal, sdk, wait_until
 
@@ -324,3 +324,22 @@ def test_a_client_that_leaves_in_the_middle_of_a_call_leaves_nothing_behind():
             assert not next(stream).choices[0].delta.content
         wait_until(lambda: not llm.engine.has_unfinished_requests())
     assert blocks_in_use(llm) == 0
+
+
+@slow
+@pytest.mark.xdist_group("large")
+def test_real_smollm3_calls_a_tool_by_itself_and_answers_from_its_result():
+    llm = LLM(from_hub(SMOLLM3), device="cpu", max_model_len=1024, max_num_seqs=1)
+    messages = [{"role": "user", "content": "What is the weather in Oslo right now?"}]
+    weather = tool("weather", Weather.model_json_schema(), description="The weather in a city")
+    fields = {"model": "smollm3", "tools": [weather], "tool_choice": "auto", "temperature": 0}
+    fields |= {"max_tokens": 60, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+    with background_server(llm, served_model_name="smollm3") as url, sdk(url) as client:
+        (choice,) = client.chat.completions.create(messages=messages, **fields).choices
+        (call,) = choice.message.tool_calls
+        assert choice.finish_reason == "tool_calls" and call.function.name == "weather"
+        assert json.loads(call.function.arguments) == {"city": "Oslo"}
+        result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}
+        messages += [choice.message, result]
+        (choice,) = client.chat.completions.create(messages=messages, **fields).choices
+    assert "17" in choice.message.content and not choice.message.tool_calls
