@@ -95,8 +95,8 @@ class Llama(nn.Module):
         """Add the batch to the cache, and score what follows `logit_rows`: [rows, vocab]."""
         rotations = layer_rotations(batch.positions, self.speeds, self.config)
         x = scaled(self.embed_tokens(batch.token_ids), self.config.input_scale)
-        for layer, rotation in zip(self.layers, rotations, strict=True):
-            x = layer(x, rotation, batch, cache)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, rotations[index], batch, cache)
         x = scaled(self.norm(x[batch.logit_rows]), self.config.output_scale)
         return self.lm_head.logits(x).float()
 
