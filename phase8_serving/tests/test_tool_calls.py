@@ -150,7 +150,7 @@ def saying(llm, text):
 
     def scripted(plan):
         requests = [request for request, _ in run(plan)]
-        prompts.update(request.prompt for request in requests)
+        prompts.update(r.prompt for r in requests if r.index == 0)  # A fork has only token ids.
         return [(r, Sample(script[len(r.output_token_ids)])) for r in requests]
 
     with pytest.MonkeyPatch.context() as patch:
