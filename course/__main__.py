@@ -23,6 +23,7 @@ COMMANDS = {
     "masks": "time what a JSON schema costs the last phase",
     "homework": "write a student's copy of a phase",
     "grade": "score a student's copy",
+    "mutants": "find the wrong answers that an exercise's tests let through",
 }
 
 
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     chooser = _Parser(
         prog="python -m course",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:13}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     chooser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")

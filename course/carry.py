@@ -16,7 +16,7 @@ from pathlib import Path
 
 from . import CourseError
 from .phases import ROOT, Phase, find_phase, is_binary
-from .steps import PARTS, Step, find_step, steps_of
+from .steps import EXERCISES, PARTS, Step, find_step, steps_of
 
 CONFLICT_MARKER = re.compile(rb"^<{7} ", re.MULTILINE)
 
@@ -94,7 +94,8 @@ def _listed(phase: Phase, base: str, only_edited: bool = False) -> set[str]:
         ["diff", "-z", "--name-only", "--relative", "--no-renames", base],
     ]
     listings = [_git(phase.path, *words, "--", *PARTS, "chapters") for words in commands]
-    return set(b"".join(listings).decode("utf-8").split("\0")) - {""}
+    names = b"".join(listings).decode("utf-8").split("\0")
+    return {name for name in names if name and not name.startswith(EXERCISES)}
 
 
 def _select(phase: Phase, path: str, files: set[str]) -> set[str]:

@@ -9,7 +9,7 @@ from .phases import ROOT, find_phase, refuse_used_folder, write_files
 from .steps import Files, find_step
 
 PYTEST_INI = b"[pytest]\ntestpaths = tests\npythonpath = .\n"
-ENGINE_IMPORT = re.compile(rb"from (\.|\{\w+\})\.stepllm")  # the second in a subprocess's script
+ENGINE_IMPORT = re.compile(rb"from (\.+|\{\w+\})\.stepllm")  # the second in a subprocess's script
 NOT_ENGINE = re.compile(rb"^\s*from \.\.(?!stepllm\b| import stepllm\b)", re.MULTILINE)
 
 

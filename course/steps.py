@@ -11,6 +11,7 @@ from .chapters import Chapter, find_chapter, read_chapters
 from .phases import ROOT, Phase, all_phases, read_files
 
 PARTS = ("stepllm", "tests")
+EXERCISES = "tests/exercises/"  # these belong to one phase's homework, and to no step
 Files = dict[str, bytes]  # by a path such as "stepllm/engine.py"
 
 
@@ -61,6 +62,7 @@ def stored_in(folder: Path) -> Files:
         f"{part}/{name}": content
         for part in PARTS
         for name, content in read_files(folder / part).items()
+        if not f"{part}/{name}".startswith(EXERCISES)
     }
 
 

@@ -2,13 +2,15 @@
 
 import os
 import random
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
 
 from course.grade import grade
 from course.grade.runner import Runner
-from course.homework import write_homework
+from course.homework import measurements, write_homework
 from course.homework.starter import checks, read_sources, starter, unsolved
 from course.homework.tasks import read_exercises, read_hunts
 from course.phases import write_files
@@ -85,8 +87,7 @@ def test_exercises_tests_cannot_pass_without_it(phase, task, runner):
 @sampled(read_exercises, 2)
 def test_handouts_order_of_work_is_enough_to_pass_each_exercises_tests(phase, task, runner):
     exercises = read_exercises(phase)
-    later = [e for e in exercises[exercises.index(task) + 1 :] if e.name not in task.needs]
-    assert run(runner, phase, task, later) is None
+    assert run(runner, phase, task, exercises[exercises.index(task) + 1 :]) is None
 
 
 @sampled(read_hunts, 3)
@@ -97,3 +98,23 @@ def test_planted_bug_is_caught_and_its_fix_earns_the_points(phase, task, tmp_pat
     write_files(tmp_path / "stepllm", read_sources(phase.engine))
     report = grade(tmp_path, runner)
     assert report.score == task.points, report
+
+
+@sampled(read_hunts, 1)
+def test_hunts_command_shows_the_symptom_until_it_is_mended(phase, task, tmp_path):
+    def show():
+        return subprocess.run([sys.executable, "symptom.py"], cwd=tmp_path, capture_output=True)
+
+    write_files(tmp_path, starter(phase, task.name))
+    broken = show()
+    write_files(tmp_path / "stepllm", read_sources(phase.engine))
+    mended = show()
+    assert broken.returncode == 1 and mended.returncode == 0, mended.stderr
+    assert broken.stdout and broken.stdout != mended.stdout
+
+
+@pytest.mark.slow
+@each_phase
+def test_questions_scripts_print_other_numbers_for_other_seeds(phase):
+    for printed in zip(*(measurements(phase, seed) for seed in range(3)), strict=True):
+        assert all(printed) and len(set(printed)) > 1

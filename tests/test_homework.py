@@ -24,7 +24,7 @@ def test_every_chapter_has_an_exercise_and_every_phase_its_written_work(phase):
     assert sum(e.cpu_seconds for e in exercises) <= 110, "grading must take under two minutes"
     names, targets = [e.name for e in exercises], [t for e in exercises for t in e.targets]
     assert len(set(names)) == len(names) and len(set(targets)) == len(targets)
-    assert all(len(e.hints) == 3 and set(e.needs) <= set(names) for e in exercises)
+    assert all(len(e.hints) == 3 and not e.needs for e in exercises)
     assert read_questions(phase) and all(question.rubric for question in read_questions(phase))
     assert read_extension(phase)
     assert len(read_hunts(phase)) >= (2 if phase.number >= 2 else 0)
@@ -49,11 +49,30 @@ def test_starter_has_stubs_their_tests_and_nothing_that_tells(phase):
 
 
 @each_phase
+def test_every_question_measures_something_that_varies_with_the_seed(phase):
+    for versions in zip(*(read_questions(phase, seed) for seed in range(30)), strict=True):
+        assert len({q.text for q in versions}) >= 6 and len({q.script for q in versions}) >= 6
+        assert not any("$" in q.text + q.script + "".join(q.rubric) for q in versions)
+
+
+def code(source):
+    """Without its comments and docstrings."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.dump(tree)
+
+
+@each_phase
 def test_hunt_changes_one_function_and_does_not_say_which(phase):
     reference = read_sources(phase.engine)
     for hunt in read_hunts(phase):
         files, (file, name) = starter(phase, hunt.name), hunt.target.split("::")
-        assert [n for n in reference if files[f"stepllm/{n}"] != reference[n]] == [file]
+        changed = [n for n in reference if files[f"stepllm/{n}"] != reference[n]]
+        assert [n for n in changed if code(files[f"stepllm/{n}"]) != code(reference[n])] == [file]
+        assert b"from stepllm" in files["symptom.py"] and b"symptom.py" in files["README.md"]
+        assert name.rpartition(".")[2] + "(" not in hunt.show
         planted = find_function(files[f"stepllm/{file}"], hunt.target)
         assert digest(planted) != digest(find_function(reference[file], hunt.target))
         assert file not in files["README.md"].decode()
@@ -84,7 +103,8 @@ def test_unknown_hunt_is_refused_with_the_known_ones(tmp_path, capsys):
 
 
 def test_list_and_rubric_are_printed(capsys):
-    assert main(["homework", "--list"]) == main(["homework", "4", "--rubric"]) == 0
+    assert main(["homework", "--list"]) == main(["homework", "1", "--rubric", "--seed", "7"]) == 0
     printed = capsys.readouterr().out
     assert "bpe_merge" in printed and "stale_hits" in printed
-    assert read_questions(find_phase(4))[0].rubric[0] in printed
+    assert read_questions(find_phase(1), 7)[0].rubric[0] in printed
+    assert "The reference prints" in printed

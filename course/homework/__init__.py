@@ -1,18 +1,23 @@
 """`python -m course homework`: write a student's copy of a phase."""
 
 import argparse
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 from .. import CourseError
 from ..phases import Phase, all_phases, find_phase, refuse_used_folder, write_files
 from .handout import answer_key
-from .starter import starter
-from .tasks import read_exercises, read_hunts
+from .starter import read_sources, scripts, starter
+from .tasks import read_exercises, read_hunts, read_questions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("phase", nargs="?", help="a number or a folder name")
     parser.add_argument("--bug", metavar="NAME", help="plant this fault instead of the exercises")
+    parser.add_argument("--seed", type=int, default=0, help="vary the written questions' numbers")
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder")
     action.add_argument("--list", action="store_true", help="show the exercises and bug hunts")
@@ -28,18 +33,36 @@ def run(args: argparse.Namespace) -> int:
         raise CourseError("name a phase, as in `homework 4 --out DIR`, or use --list")
     phase = find_phase(args.phase)
     if args.rubric:
-        print(answer_key(phase), end="")
+        print(answer_key(phase, args.seed, measurements(phase, args.seed)), end="")
         return 0
     default = Path(f"homework{phase.number}" + (f"-{args.bug}" if args.bug else ""))
     folder = (args.out or default).expanduser()
-    write_homework(phase, folder, args.bug)
+    write_homework(phase, folder, args.bug, args.seed)
     print(f"Wrote {folder}. Start with {folder / 'README.md'}")
     return 0
 
 
-def write_homework(phase: Phase, folder: Path, hunt: str | None = None) -> None:
+def write_homework(phase: Phase, folder: Path, hunt: str | None = None, seed: int = 0) -> None:
     refuse_used_folder(folder)
-    write_files(folder, starter(phase, hunt))
+    write_files(folder, starter(phase, hunt, seed))
+
+
+def measurements(phase: Phase, seed: int) -> list[str]:
+    """What each written question's script prints when the reference runs it."""
+    printed = [""] * len(read_questions(phase))
+    with tempfile.TemporaryDirectory(prefix="key-", ignore_cleanup_errors=True) as scratch:
+        write_files(Path(scratch, "stepllm"), read_sources(phase.engine))
+        for name, script in scripts(phase, None, seed).items():
+            write_files(Path(scratch), {name: script})
+            command = [sys.executable, "-m", f"questions.{Path(name).stem}"]
+            env = os.environ | {"PYTHONUTF8": "1"}
+            done = subprocess.run(
+                command, cwd=scratch, env=env, capture_output=True, encoding="utf-8"
+            )
+            if done.returncode:
+                raise CourseError(f"{name} fails on the reference:\n{done.stderr}")
+            printed[int(Path(name).stem[1:]) - 1] = done.stdout
+    return printed
 
 
 def listing(phase: Phase) -> str:

@@ -1,5 +1,8 @@
 """The pages that a student reads, and the key that only the instructor does."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 from ..phases import Phase
 from .tasks import Exercise, Hunt, read_extension, read_hunts, read_questions
 
@@ -21,6 +24,12 @@ This exercise runs under Triton's interpreter. It needs no GPU, but Triton exist
 and without it the tests are skipped, which is no pass. On Windows use WSL. On macOS use a Linux
 container, or upload this folder to Colab. The same goes for the grader: without Triton it reports
 your answer as not graded."""
+
+METHOD = """\
+Do these once the exercises pass, since they measure your engine. Read a question's script, and
+write your prediction down before you run it. A wrong prediction costs nothing if you explain where
+it went wrong. The numbers in this copy were drawn with seed {seed}.
+"""
 
 HAND_IN = """\
 ## Handing in
@@ -77,11 +86,16 @@ def _section(number: int, exercise: Exercise) -> str:
     return "\n\n".join(lines) + "\n"
 
 
-def answers_sheet(phase: Phase) -> str:
-    parts = [f"# Written questions for phase {phase.number}\n"]
-    for number, question in enumerate(read_questions(phase), start=1):
-        heading = f"## Question {number} ({len(question.rubric)} points)"
-        parts.append(f"{heading}\n\n{question.text.strip()}\n\nYour answer:\n")
+def answers_sheet(phase: Phase, seed: int = 0) -> str:
+    parts = [f"# Written questions for phase {phase.number}\n", METHOD.format(seed=seed)]
+    for number, question in enumerate(read_questions(phase, seed), start=1):
+        parts += [f"## Question {number} ({len(question.rubric)} points)\n"]
+        parts += [f"{question.text.strip()}\n"]
+        if question.script:
+            measure = f"What `python -m questions.q{number}` prints:\n"
+            parts += ["Your prediction:\n", measure, "Your explanation:\n"]
+        else:
+            parts += ["Your answer:\n"]
     return "\n".join(parts)
 
 
@@ -95,17 +109,27 @@ def hunt_handout(phase: Phase, hunt: Hunt) -> str:
 
 > {" ".join(hunt.symptom.split())}
 
-Reproduce it, find the cause and mend it. The fix is a few lines in one function, and the docstrings
-tell the truth. You are done when `pytest` passes.
+See it for yourself, after the set-up below:
+
+```sh
+python symptom.py
+```
+
+Find the cause and mend it. The fix is a few lines in one function. You are done when the symptom
+has gone and `pytest` passes.
 """
     return "\n".join([report, SET_UP, HAND_IN])
 
 
-def answer_key(phase: Phase) -> str:
-    parts = [f"# Key for phase {phase.number}: not for students\n"]
-    for number, question in enumerate(read_questions(phase), start=1):
-        rubric = "".join(f"- 1 point: {item}\n" for item in question.rubric)
-        parts.append(f"## Question {number}\n\n{question.text.strip()}\n\n{rubric}")
+def answer_key(phase: Phase, seed: int = 0, printed: Sequence[str] = ()) -> str:
+    """`printed` is what each question's script gives on the reference."""
+    parts = [f"# Key for phase {phase.number}, seed {seed}: not for students\n"]
+    questions = zip_longest(read_questions(phase, seed), printed)
+    for number, (question, output) in enumerate(questions, start=1):
+        parts.append(f"## Question {number}\n\n{question.text.strip()}\n")
+        if output:
+            parts.append(f"The reference prints:\n\n```\n{output}```\n")
+        parts.append("".join(f"- 1 point: {item}\n" for item in question.rubric))
     for hunt in read_hunts(phase):
         parts.append(f"## Bug hunt `{hunt.name}`\n\nIn `{hunt.target}`. {hunt.cause.strip()}\n")
     return "\n".join(parts)

@@ -11,7 +11,7 @@ from ..phases import ROOT, Phase, read_files
 from ..requirements import used_by
 from .handout import answers_sheet, exercise_handout, hunt_handout
 from .source import digest, members, parameters, replace_in, stub
-from .tasks import Exercise, Hunt, Task, find_hunt, read_exercises, read_tasks
+from .tasks import Exercise, Hunt, Task, find_hunt, read_exercises, read_questions, read_tasks
 
 FORMAT_VERSION = 1
 MANIFEST = "homework.json"
@@ -43,7 +43,25 @@ def unsolved(reference: Mapping[str, bytes], tasks: Sequence[Task]) -> dict[str,
                 engine[file] = stub(engine[file], target, task.stubs[target], task.name)
             elif isinstance(task, Hunt):
                 engine[file] = replace_in(engine[file], target, task.old, task.new)
+                engine = _reworded(engine, task)
     return engine
+
+
+def _reworded(engine: dict[str, bytes], hunt: Hunt) -> dict[str, bytes]:
+    for old, new in hunt.reword.items():
+        files = [file for file in engine if file.endswith(".py") and old.encode() in engine[file]]
+        if not files:
+            raise CourseError(f"hunt {hunt.name} rewords {old!r}, which the engine does not say")
+        engine |= {file: engine[file].replace(old.encode(), new.encode()) for file in files}
+    return engine
+
+
+def scripts(phase: Phase, hunt: str | None, seed: int) -> dict[str, bytes]:
+    """What shows a hunt's symptom, or else what the written questions measure with."""
+    if hunt:
+        return {"symptom.py": find_hunt(phase, hunt).show.encode()}
+    questions = enumerate(read_questions(phase, seed), start=1)
+    return {f"questions/q{n}.py": q.script.encode() for n, q in questions if q.script}
 
 
 def interface(reference: Mapping[str, bytes], task: Task) -> dict[str, list[str]]:
@@ -62,7 +80,7 @@ def fingerprints(engine: Mapping[str, bytes]) -> dict[str, str]:
     }
 
 
-def starter(phase: Phase, hunt: str | None = None) -> dict[str, bytes]:
+def starter(phase: Phase, hunt: str | None = None, seed: int = 0) -> dict[str, bytes]:
     """The content of every file in the folder, by relative path."""
     tasks, reference = read_tasks(phase, hunt), read_sources(phase.engine)
     engine = unsolved(reference, tasks)
@@ -74,6 +92,7 @@ def starter(phase: Phase, hunt: str | None = None) -> dict[str, bytes]:
         "handed_out": fingerprints(engine),
     }
     files = {f"stepllm/{name}": content for name, content in engine.items()} | checks(phase)
+    files |= scripts(phase, hunt, seed)
     code = [content.decode() for name, content in files.items() if name.endswith(".py")]
     texts = {
         MANIFEST: json.dumps(manifest, indent=1) + "\n",
@@ -85,5 +104,5 @@ def starter(phase: Phase, hunt: str | None = None) -> dict[str, bytes]:
         texts["README.md"] = hunt_handout(phase, find_hunt(phase, hunt))
     else:
         texts["README.md"] = exercise_handout(phase, read_exercises(phase))
-        texts["ANSWERS.md"] = answers_sheet(phase)
+        texts["ANSWERS.md"] = answers_sheet(phase, seed)
     return files | {name: text.encode() for name, text in texts.items()}

@@ -1,8 +1,10 @@
 """What a phase sets: exercises, questions and an extension (chapters.toml), and bug hunts."""
 
+import random
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import Template
 from typing import Any, TypeVar
 
 from .. import CourseError
@@ -51,6 +53,8 @@ class Hunt(Task):
     target: str
     old: str  # occurs once in the target, and is replaced by `new`
     new: str
+    show: str = ""  # a script that prints the symptom, and fails for as long as it lasts
+    reword: dict[str, str] = field(default_factory=dict)  # remarks that would give the fault away
     points: int = 10
     minutes: int = 30
 
@@ -63,14 +67,25 @@ class Hunt(Task):
 class Question:
     text: str
     rubric: list[str]  # one point each
+    script: str = ""  # takes the measurement
+    values: dict[str, list[int | float | str]] = field(default_factory=dict)  # for each $name
+
+    def drawn(self, seed: int) -> "Question":
+        """With one of its values in the place of each $name."""
+        rng = random.Random(f"{seed} {self.text}")
+        chosen = {name: rng.choice(options) for name, options in self.values.items()}
+        texts = self.text, self.script, *self.rubric
+        text, script, *rubric = (Template(t).safe_substitute(chosen) for t in texts)
+        return Question(text, rubric, script)
 
 
 def read_exercises(phase: Phase) -> list[Exercise]:
     return _build(Exercise, read_table(phase).get("exercise", []), f"{phase.name}/chapters.toml")
 
 
-def read_questions(phase: Phase) -> list[Question]:
-    return _build(Question, read_table(phase).get("question", []), f"{phase.name}/chapters.toml")
+def read_questions(phase: Phase, seed: int = 0) -> list[Question]:
+    entries = read_table(phase).get("question", [])
+    return [q.drawn(seed) for q in _build(Question, entries, f"{phase.name}/chapters.toml")]
 
 
 def read_extension(phase: Phase) -> str:
