@@ -42,6 +42,8 @@ def test_one_query_over_shuffled_blocks_equals_plain_attention(scale):
 def test_online_softmax_over_tiles_equals_softmax_over_the_whole():
     rng = np.random.default_rng(SEED)
     scores = rng.standard_normal((30, LANES), np.float32) * 3 + np.float32(100)
+    for row in range(30):  # each row, in some lane, lies so far above the rest that exp overflows
+        scores[row, 1 + row % (LANES // 2)] += 200 * (1 + row)
     scores[25:, 0] = -np.inf
     values = rng.standard_normal((30, 4), np.float32)
     best, total = np.full(LANES, -np.inf, np.float32), np.zeros(LANES, np.float32)
@@ -49,6 +51,7 @@ def test_online_softmax_over_tiles_equals_softmax_over_the_whole():
     for start in range(0, 30, 5):
         tile = scores[start : start + 5].copy()
         online_softmax(tile, best, total, np.empty(LANES, np.float32), mixed)
+        np.testing.assert_array_equal(best, scores[: start + 5].max(axis=0))
         mixed += values[start : start + 5].T @ tile
     expected = values.T @ torch.from_numpy(scores).softmax(dim=0).numpy()
     np.testing.assert_allclose(mixed / total, expected, atol=1e-4)
