@@ -24,6 +24,8 @@ COMMANDS = {
     "homework": "write a student's copy of a phase",
     "grade": "score a student's copy",
     "mutants": "find the wrong answers that an exercise's tests let through",
+    "capstone": "write a student's copy of the final project",
+    "leaderboard": "rank a class's capstones",
 }
 
 

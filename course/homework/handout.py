@@ -54,7 +54,9 @@ explains the idea. Keep the names and parameters; add any helpers and imports yo
 
 Work in the order below, because an exercise's tests may use the earlier ones. An exercise earns
 its points when all of its tests pass. The grader fills in the other exercises for you, so one gap
-does not cost the rest. When all are done, a plain `pytest` passes.
+does not cost the rest. Then it runs your passing answers together, on all of the tests below, and
+a fault that shows only there costs points too. A plain `pytest` runs still more tests, which are
+not graded: a few of them ask for savings of work that a right answer need not make.
 
 | Exercise | Subject | Points | Minutes |
 |---|---|---|---|

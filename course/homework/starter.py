@@ -16,6 +16,7 @@ from .tasks import Exercise, Hunt, Task, find_hunt, read_exercises, read_questio
 FORMAT_VERSION = 1
 MANIFEST = "homework.json"
 INSTALLER = "scripts/install.py"
+IGNORED = "__pycache__/\n.hypothesis/\n.pytest_cache/\n.venv/\n"
 
 
 def read_sources(folder: Path) -> dict[str, bytes]:
@@ -98,7 +99,7 @@ def starter(phase: Phase, hunt: str | None = None, seed: int = 0) -> dict[str, b
         MANIFEST: json.dumps(manifest, indent=1) + "\n",
         "requirements.txt": "".join(f"{line}\n" for line in used_by(code, phase.path.parent)),
         INSTALLER: (ROOT / INSTALLER).read_text(encoding="utf-8"),
-        ".gitignore": "__pycache__/\n.hypothesis/\n.pytest_cache/\n.venv/\n",
+        ".gitignore": IGNORED,
     }
     if hunt:
         texts["README.md"] = hunt_handout(phase, find_hunt(phase, hunt))

@@ -1,0 +1,49 @@
+"""The files of a capstone folder: the finished engine, its tests, and the referee."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..homework.handout import SET_UP
+from ..homework.starter import IGNORED, INSTALLER, checks, read_sources
+from ..phases import ROOT, find_phase
+from ..requirements import used_by
+
+FORMAT_VERSION = 1
+MANIFEST = "capstone.json"
+HERE = Path(__file__).parent
+PHASE = find_phase(8)
+TINY = PHASE.engine / "tiny"
+
+
+def reference() -> dict[str, bytes]:
+    """The engine that scores 1.0, by path under stepllm/."""
+    service = read_sources(HERE)["service.py"].replace(b"from phase8_serving.stepllm", b"from ")
+    return read_sources(PHASE.engine) | {"service.py": service}
+
+
+def fingerprint(engine: Mapping[str, bytes]) -> str:
+    """Of the code, however an editor or git has saved it."""
+    names = sorted(name for name in engine if name.endswith(".py"))
+    code = [(name, engine[name].decode("utf-8-sig", "replace").splitlines()) for name in names]
+    return hashlib.sha256(json.dumps(code).encode()).hexdigest()[:12]
+
+
+def starter() -> dict[str, bytes]:
+    referee = read_sources(HERE / "referee")
+    referee["stories.py"] = (ROOT / "phase0_basics" / "stories.py").read_bytes()
+    referee["scenario.py"] = referee["scenario.py"].replace(b"from phase0_basics ", b"from . ")
+    files = {f"stepllm/{name}": content for name, content in reference().items()}
+    files |= {f"referee/{name}": content for name, content in referee.items()} | checks(PHASE)
+    code = [content.decode() for name, content in files.items() if name.endswith(".py")]
+    handout = (HERE / "handout.md").read_text(encoding="utf-8")
+    manifest = {"format_version": FORMAT_VERSION, "handed_out": fingerprint(reference())}
+    texts = {
+        MANIFEST: json.dumps(manifest) + "\n",
+        "README.md": handout.replace("<!-- set-up -->\n", SET_UP),
+        "requirements.txt": "".join(f"{line}\n" for line in used_by(code, ROOT)),
+        INSTALLER: (ROOT / INSTALLER).read_text(encoding="utf-8"),
+        ".gitignore": IGNORED,
+    }
+    return files | {name: text.encode() for name, text in texts.items()}
