@@ -11,7 +11,7 @@ STEP = {  # a decoding request, a new prompt of three tokens, and a token with i
     "logit_rows": [0, 3, 4, 5],
     "slots": [9, 0, 1, 14, 11, 12],
     "seq_lens": [6, 3, 3],
-    "block_tables": [[2, 3, 4], [0, 7, 0], [5, 6, 0]],
+    "block_tables": [[2, 3, 4, 8], [0, 7, 0, 0], [5, 6, 0, 0]],
 }
 
 
@@ -26,25 +26,25 @@ def padded(step, tokens, requests, logit_rows, width):
 
 
 def test_the_first_spare_request_owns_the_spare_tokens_and_the_others_are_empty():
-    assert padded(STEP, tokens=9, requests=6, logit_rows=7, width=5) == {
+    assert padded(STEP, tokens=9, requests=6, logit_rows=7, width=6) == {
         "token_ids": STEP["token_ids"] + [0, 0, 0],
         "positions": STEP["positions"] + [0, 0, 0],
         "query_starts": [0, 1, 4, 6, 9, 9, 9],
         "logit_rows": STEP["logit_rows"] + [0, 0, 0],
         "slots": STEP["slots"] + [22, 22, 22],
         "seq_lens": STEP["seq_lens"] + [1, 1, 1],
-        "block_tables": [t + [SCRATCH] * 2 for t in STEP["block_tables"]] + [[SCRATCH] * 5] * 3,
+        "block_tables": [t + [SCRATCH] * 2 for t in STEP["block_tables"]] + [[SCRATCH] * 6] * 3,
     }
 
 
 def test_a_step_that_fills_its_bucket_gains_only_an_empty_request():
-    assert padded(STEP, tokens=6, requests=4, logit_rows=4, width=3) == STEP | {
+    assert padded(STEP, tokens=6, requests=4, logit_rows=4, width=4) == STEP | {
         "query_starts": [0, 1, 4, 6, 6],
         "seq_lens": [6, 3, 3, 1],
-        "block_tables": STEP["block_tables"] + [[SCRATCH] * 3],
+        "block_tables": STEP["block_tables"] + [[SCRATCH] * 4],
     }
 
 
 def test_a_step_may_want_no_logits():
-    result = padded(STEP | {"logit_rows": []}, tokens=8, requests=4, logit_rows=2, width=3)
+    result = padded(STEP | {"logit_rows": []}, tokens=8, requests=4, logit_rows=2, width=4)
     assert result["logit_rows"] == [0, 0]
