@@ -110,7 +110,8 @@ def _measure(
         return 1
     failures = dict(zip(mutants, workers.map(attempt, mutants.values()), strict=True))
     killed = [n for n, failure in failures.items() if failure]
-    print(f"{title}: killed {len(killed)} of {len(mutants)} ({len(killed) / len(mutants):.0%})")
+    share = 100 * len(killed) // len(mutants)
+    print(f"{title}: killed {len(killed)} of {len(mutants)} ({share}%)")
     lines = list(_remarks(mutants, killed, read_equivalents(phase, exercise)))
     print(*(f"{line}\n" for line, _ in lines), sep="", end="", flush=True)
     return sum(is_problem for _, is_problem in lines)

@@ -70,10 +70,13 @@ def test_scoring_makes_no_copy_of_all_the_rows():
     logits, sizes = random_tensor(3 * ROWS_AT_ONCE, model().config.vocab_size), []
     request = make_request(random_ids(len(logits) + 1), prompt_logprobs=0)
 
+    def memory(tensor):
+        return tensor.untyped_storage().data_ptr()
+
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor) and result.data_ptr() != logits.data_ptr():
+            if isinstance(result, torch.Tensor) and memory(result) != memory(logits):
                 sizes.append(result.numel())
             return result
 
