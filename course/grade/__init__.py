@@ -68,7 +68,7 @@ def grade(path: Path, runner: Runner, expected: str | None = None) -> Report:
     try:
         submission = read_submission(path.expanduser())
         phase = find_phase(submission.phase)
-        report = Report(str(path), assignment(phase, submission.hunt))
+        report = Report(str(path), assignment(phase, submission.hunt), notes=[*submission.notes])
         if expected not in (None, report.assignment):
             raise CourseError(f"this is {report.assignment}, but {expected} was set")
         _mark(report, submission, phase, runner)

@@ -1,4 +1,4 @@
-"""The engine on which one task is scored: the student's, with the reference for the other tasks.
+"""The engine on which answers are scored: the student's, with the reference for the other tasks.
 
 Definitions are matched by name. Whatever the student added or edited stays. Whatever they left as
 it was handed out follows the reference, so an old folder still fits a later release's tests.
@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from .. import CourseError
-from ..homework.source import Function, digest, find_function, members, name_of
+from ..homework.source import digest, find_function, members, name_of
 from ..homework.tasks import Task
-from .submission import Submission
+from .submission import Submission, is_stub
+from .verbatim import parse
 
 
 def unreadable(submission: Submission, reference: Mapping[str, bytes]) -> dict[str, str]:
@@ -41,25 +42,31 @@ def engine_for(
         file, _, name = target.partition("::")
         if file in problems:
             raise CourseError(problems[file])
-        if _is_stub(find_function(submission.engine[file], target)):
+        if is_stub(find_function(submission.engine[file], target)):
             raise CourseError(f"not attempted: {name} only raises NotImplementedError")
+    return combine([task], others, submission, reference, problems)
 
+
+def combine(
+    answers: Sequence[Task],
+    others: Sequence[Task],
+    submission: Submission,
+    reference: Mapping[str, bytes],
+    problems: Mapping[str, str],
+) -> dict[str, bytes]:
+    """The student's engine with these answers in it, and the reference in place of the others."""
+    graded = [target for task in answers for target in task.targets]
     filled = {target for other in others for target in other.targets}
     engine = submission.engine | dict(reference)
     for file, source in reference.items():
         if file.endswith(".py") and file not in problems and submission.engine[file] != source:
-            theirs, ours = ast.parse(submission.engine[file]), ast.parse(source)
-            _merge(theirs.body, ours.body, f"{file}::", task.targets, filled, submission.handed_out)
+            theirs, ours = parse(submission.engine[file]), ast.parse(source)
+            _merge(theirs.body, ours.body, f"{file}::", graded, filled, submission.handed_out)
             _restore_imports(theirs, ours, f"{file}::", submission.handed_out)
             # Equal code keeps the reference's bytes, and with them its compiled kernels.
             if digest(theirs) != digest(ours):
                 engine[file] = ast.unparse(theirs).encode()
     return engine
-
-
-def _is_stub(function: Function) -> bool:
-    body = function.body[1:] if ast.get_docstring(function) else function.body
-    return len(body) == 1 and ast.unparse(body[0]).startswith("raise NotImplementedError")
 
 
 def _merge(

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ..homework.source import digest, members
 from .submission import Submission
+from .verbatim import parse
 
 Name = tuple[str, ...]  # of a module, below the package: ("cpu", "linear")
 
@@ -30,7 +31,7 @@ def upgrade(submission: Submission, reference: Mapping[str, bytes]) -> Submissio
         engine[layout.file(file)] = source
         if file.endswith(".py"):
             with suppress(SyntaxError, ValueError, RecursionError):  # these are reported later
-                tree = ast.parse(source)
+                tree = parse(source)
                 definitions = members(tree.body).items()
                 handed = {n: submission.handed_out.get(f"{file}::{n}") for n, _ in definitions}
                 untouched = [(n, node) for n, node in definitions if handed[n] == digest(node)]
