@@ -1,19 +1,26 @@
 """`python -m course grade`: score students' folders with the course's own tests."""
 
 import argparse
+import os
+import sys
 import tempfile
-from importlib.util import find_spec
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .. import CourseError
-from ..homework.starter import checks, fingerprints, interface, read_sources, unsolved
-from ..homework.tasks import points_for, read_tasks
+from ..homework.tasks import read_tasks
 from ..phases import Phase, find_phase
-from .report import Mark, Report, as_text, write_csv, write_json
+from .marking import contained, mark
+from .private import Private, check_on_reference, read_private
+from .report import Report, as_text, write_csv, write_json
 from .runner import Runner
-from .splice import engine_for, unreadable
-from .submission import Submission, read_submission
-from .upgrade import upgrade
+from .saving import Output
+from .submission import read_submission
+
+OWN_MIB = 1024  # for the grader and the process that it forks from, beside what --memory allows
+CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="vary the tests' inputs")
     add("--phase", help="accept only this phase's exercises")
     add("--bug", metavar="NAME", help="with --phase: accept only this bug hunt")
+    add("--private", type=Path, metavar="DIR", help="with --phase: tests of your own")
     add("--memory", type=int, default=4096, metavar="MIB", help="limit (default: %(default)s)")
     add("--time-scale", type=float, default=1, metavar="X", help="multiply the time limits")
 
@@ -32,98 +40,94 @@ def run(args: argparse.Namespace) -> int:
     """The status is 0 whatever the scores, and 1 if a submission could not be graded in full."""
     if not (args.memory > 0 and args.time_scale > 0 and 0 <= args.seed < 2**32):
         raise CourseError("--memory and --time-scale must be positive, --seed from 0 to 2**32 - 1")
-    if args.bug and args.phase is None:
-        raise CourseError("--bug needs --phase")
-    expected = None
+    if (args.bug or args.private) and args.phase is None:
+        raise CourseError(f"{'--bug' if args.bug else '--private'} needs --phase")
+    expected, private = None, Private()
     if args.phase is not None:
-        read_tasks(find_phase(args.phase), args.bug)  # refuses an unknown hunt before any work
-        expected = assignment(find_phase(args.phase), args.bug)
+        phase = find_phase(args.phase)
+        tasks = read_tasks(phase, args.bug)  # refuses an unknown hunt before any work
+        expected = assignment(phase, args.bug)
+        private = read_private(args.private.expanduser(), phase) if args.private else private
     if args.json and not args.csv and len(args.submissions) > 1:
         args.csv = args.json.with_suffix(".csv")
     for path in filter(None, [args.json, args.csv]):
         if path.is_dir():
             raise CourseError(f"{path} is a folder: name a file to write")
         path.parent.mkdir(parents=True, exist_ok=True)
+    warn_of_small_container(args.memory)
 
-    reports = []
+    reports: list[Report] = []
+    outputs = {kind: Output(path) for kind in ("json", "csv") if (path := getattr(args, kind))}
     with tempfile.TemporaryDirectory(prefix="grade-", ignore_cleanup_errors=True) as scratch:
         runner = Runner(Path(scratch), args.seed, args.memory, args.time_scale)
+        if args.private:
+            check_on_reference(private, phase, tasks, runner)
+            for test, owner in private.owners.items():  # which shows up a misspelt name
+                print(f"{test} counts for {owner or 'the answers together'}")
+        save(outputs, reports, args)
         for path in args.submissions:
-            reports.append(grade(path, runner, expected))
+            reports.append(grade(path, runner, expected, private))
+            save(outputs, reports, args)
             print(as_text(reports[-1]), flush=True)
-    if args.json:
-        write_json(args.json, reports, args.seed)
-    if args.csv:
-        write_csv(args.csv, reports)
+    if args.csv and outputs["csv"].is_saved:
         print(f"Wrote {args.csv}")
-    return int(not all(report.assignment and report.complete for report in reports))
+    is_saved = all(output.is_saved for output in outputs.values())
+    return int(not (is_saved and all(report.assignment and report.complete for report in reports)))
+
+
+def save(outputs: dict[str, Output], reports: list[Report], args: argparse.Namespace) -> None:
+    waiting = [str(path) for path in args.submissions[len(reports) :]]
+    writers = {
+        "json": partial(write_json, reports=reports, seed=args.seed, waiting=waiting),
+        "csv": partial(write_csv, reports=reports),
+    }
+    # Until a class has its first marks, those of an earlier run are worth more than none.
+    if reports or len(waiting) == 1:
+        for kind, output in outputs.items():
+            output.save(writers[kind], is_last=not waiting)
+
+
+def warn_of_small_container(memory_mib: int) -> None:
+    for file in CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # "max" is no limit
+            if (limit := int(Path(file).read_bytes()) // 2**20) < memory_mib + OWN_MIB:
+                print(
+                    f"warning: this container has {limit} MiB, and may be killed before --memory "
+                    f"{memory_mib} acts. Keep --memory {OWN_MIB} below the container's size",
+                    file=sys.stderr,
+                )
 
 
 def assignment(phase: Phase, hunt: str | None) -> str:
     return f"phase {phase.number}" + (f", bug hunt {hunt}" if hunt else "")
 
 
-def grade(path: Path, runner: Runner, expected: str | None = None) -> Report:
-    """A submission that cannot be read gets a report that says so, and holds up nobody else."""
-    try:
-        submission = read_submission(path.expanduser())
-        phase = find_phase(submission.phase)
-        report = Report(str(path), assignment(phase, submission.hunt), notes=[*submission.notes])
-        if expected not in (None, report.assignment):
-            raise CourseError(f"this is {report.assignment}, but {expected} was set")
-        _mark(report, submission, phase, runner)
-        return report
-    except (CourseError, OSError, RecursionError) as error:
-        return Report(str(path), notes=[str(error)])
-
-
-def _mark(report: Report, submission: Submission, phase: Phase, runner: Runner) -> None:
-    reference, tests = read_sources(phase.engine), checks(phase)
-    submission = upgrade(submission, reference)
-    current = read_tasks(phase, submission.hunt)
-    # An exercise that the course has gained since was handed out already solved.
-    tasks = [task for task in current if task.name in submission.tasks]
-    if not tasks or len(tasks) != len(submission.tasks):
-        raise CourseError("its exercises are not this release's: use the release that made it")
-    for task in tasks:
-        if submission.tasks[task.name] != interface(reference, task):
-            raise CourseError(
-                f"exercise {task.name} has changed since this folder was made: "
-                "grade it with the release that made it"
-            )
-    if len(tasks) < len(current):
-        absent = ", ".join(task.name for task in current if task not in tasks)
-        report.notes.append(f"not set in this folder, and so not graded: {absent}")
-    if submission.handed_out != fingerprints(unsolved(reference, tasks)):
-        report.notes.append(
-            "made by another release of the course; code that the student left alone was "
-            "updated. If a failure looks unfair, grade with the release that made it"
-        )
-    problems = unreadable(submission, reference)
-    # A file that a later release added is not one that the student has lost.
-    given = {name.partition("::")[0] for name in submission.handed_out} | set(submission.engine)
-    report.notes += [note for file, note in problems.items() if file in given]
-
-    points = points_for(phase, tasks)
-    for task in tasks:
-        others = [other for other in tasks if other is not task]
-        hidden = [t.replace("::", ".").split(".")[-1] for other in others for t in other.targets]
-        failure: str | None
+def grade(
+    path: Path, runner: Runner, expected: str | None = None, private: Private | None = None
+) -> Report:
+    """Whatever goes wrong with a submission goes into its report, and holds up nobody else."""
+    report = Report(str(path))
+    with contained(report, "this submission"):
         try:
-            engine = engine_for(task, others, submission, reference, problems)
+            _grade(report, Path(os.path.expanduser(path)), runner, expected, private or Private())
         except CourseError as error:
-            failure = str(error)
-        else:
-            if task.interpreted and not find_spec("triton"):  # neither a pass nor a failure
-                report.complete = False
-                report.notes.append(
-                    f"not graded, and left out of the total: {task.name} ({points[task.name]} "
-                    "points) needs Triton. Grade on Linux, with requirements.txt installed"
-                )
-                continue
-            files = {f"stepllm/{name}": content for name, content in engine.items()} | tests
-            failure = runner.run(files, task.tests, task.cpu_seconds, hidden, task.interpreted)
-        worth = points[task.name]
-        report.marks.append(
-            Mark(task.name, 0 if failure else worth, worth, failure or "all tests passed")
-        )
+            return Report(str(path), notes=[*report.notes, str(error)])
+    return report
+
+
+def _grade(
+    report: Report, path: Path, runner: Runner, expected: str | None, private: Private
+) -> None:
+    try:
+        submission = read_submission(path)
+    except OSError as error:
+        raise CourseError(str(error)) from None
+    report.notes += submission.notes
+    phase = find_phase(submission.phase)
+    report.assignment = assignment(phase, submission.hunt)
+    if expected not in (None, report.assignment):
+        raise CourseError(f"this is {report.assignment}, but {expected} was set")
+    # A folder of its own: Numba cannot always tell one student's compiled kernel from another's.
+    runner.scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=runner.scratch, ignore_cleanup_errors=True) as scratch:
+        mark(report, submission, phase, replace(runner, scratch=Path(scratch)), private)

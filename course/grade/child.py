@@ -4,23 +4,39 @@ import importlib
 import json
 import os
 import sys
-import traceback
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
+
+from .explain import Explainer
 
 
 class Recorder:
     """A pytest plugin. Only a test whose body ran to its end is recorded as passed."""
 
-    def __init__(self, folder: Path, hidden: list[str], may_skip: bool) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        hidden: list[str],
+        may_skip: bool = False,
+        show_private: bool = False,
+        result: Path = Path(os.devnull),
+    ) -> None:
+        self.explainer = Explainer(folder, hidden, show_private)
+        self.explain = self.explainer.explain
         self.may_skip = may_skip
-        self.hidden = hidden  # functions whose source a report must not quote
+        self.result = result
         self.passed: dict[str, bool] = {}
         self.failure = ""
+        self.test = ""  # the one that failed, or else the last to start
+
+    def save(self, done: bool) -> None:
+        report = {"passed": self.passed, "failure": self.failure, "test": self.test, "done": done}
+        self.result.write_text(json.dumps(report), encoding="utf-8")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self.passed[item.nodeid] = False
@@ -29,7 +45,13 @@ class Recorder:
         if not report.passed and not self.failure:
             lines = str(report.longrepr).splitlines()
             reason = "\n".join([line[1:] for line in lines if line.startswith("E ")] or lines[-1:])
-            self.failure = f"{report.nodeid} could not be imported:\n{reason}"
+            self.test, self.failure = report.nodeid, f"{report.nodeid} could not be imported"
+            if not self.explainer.is_secret(report.nodeid):
+                self.failure += f":\n{self.explainer.censor(reason)}"
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.test = self.test if self.failure else nodeid
+        self.save(done=False)  # so that a crash or an endless loop can be traced to its test
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         """This is where a `sys.exit` at the top level of a module ends up."""
@@ -49,18 +71,6 @@ class Recorder:
             self.passed[item.nodeid] = report.passed
         return report
 
-    def explain(self, what: str, error: BaseException) -> str:
-        """The test's own line, the last lines of the course's code that ran, and the error."""
-        frames = traceback.extract_tb(error.__traceback__)
-        frames_here = [f for f in frames if Path(f.filename).is_relative_to(self.folder)]
-        lines = [f"{what} did not pass:"]
-        for frame in frames_here[:1] + frames_here[1:][-2:]:
-            file = Path(frame.filename).relative_to(self.folder).as_posix()
-            quote = "(the reference)" if frame.name in self.hidden else frame.line
-            lines.append(f"  {file}, in {frame.name}: {quote}")
-        message = f"{type(error).__name__}: {error}"[:1500].splitlines()[:12]
-        return "\n".join([*lines, *(f"  {line}" for line in message)])
-
 
 def main(
     folder: Path,
@@ -68,8 +78,9 @@ def main(
     hidden: list[str],
     seed: int,
     result: Path,
-    may_skip: bool,
+    may_skip: bool = False,
     interpreted: bool = False,
+    show_private: bool = False,
 ) -> None:
     if sys.platform != "win32":
         os.setsid()  # so that any server the tests start can be stopped with them
@@ -84,9 +95,13 @@ def main(
     os.environ["STEPLLM_SEED"] = str(seed)
     # Every run has the same paths and file times, so bytecode would be stale.
     sys.dont_write_bytecode = True
-    recorder = Recorder(folder, hidden, may_skip)
+    # Or Hypothesis would try the inputs on which one student failed on the next.
+    os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(folder / ".hypothesis")
+    recorder = Recorder(folder, hidden, may_skip, show_private, result)
     options = ["-x", "-s", "--tb=no", "-p", "no:cacheprovider", f"--basetemp={folder}-tmp"]
     pytest.main([*options, *tests], plugins=[recorder])
-    report = {"passed": recorder.passed, "failure": recorder.failure}
-    result.write_text(json.dumps(report), encoding="utf-8")
+    recorder.save(done=True)
+    for process in psutil.Process().children(recursive=True):  # even those in another group
+        with suppress(psutil.Error):
+            process.kill()
     os._exit(0)  # without waiting for threads that the tests left behind

@@ -11,6 +11,10 @@ from typing import Any
 
 FORMAT_VERSION = 1
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+UNFINISHED = (
+    "The grader was stopped before it finished, perhaps for lack of memory or time. "
+    "This is not a mark: please tell your instructor."
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Report:
     assignment: str = ""  # empty if the submission could not be read
     marks: list[Mark] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    complete: bool = True  # False if this machine could not run some answer's tests
+    complete: bool = True  # False if the grader could not run some answer's tests
 
     @property
     def score(self) -> int:
@@ -50,8 +54,16 @@ def as_text(report: Report) -> str:
     return CONTROL.sub("?", "\n".join(lines))  # a student's error message must not steer a terminal
 
 
-def write_json(path: Path, reports: Sequence[Report], seed: int) -> None:
-    """One submission gives Gradescope's format, and a class a list of the same."""
+def write_json(
+    path: Path, reports: Sequence[Report], seed: int, waiting: Sequence[str] = ()
+) -> None:
+    """One submission gives Gradescope's format, and a class a list of the same.
+
+    `waiting` are the submissions that have no report yet.
+    """
+    is_class = len(reports) + len(waiting) != 1
+    if waiting and not is_class:
+        reports = [Report(waiting[0], notes=[UNFINISHED], complete=False)]
     results: list[dict[str, Any]] = [
         {
             "score": report.score,
@@ -70,8 +82,8 @@ def write_json(path: Path, reports: Sequence[Report], seed: int) -> None:
         }
         for report in reports
     ]
-    whole = {"format_version": FORMAT_VERSION, "submissions": results}
-    text = json.dumps(results[0] if len(results) == 1 else whole, indent=2)
+    whole = {"format_version": FORMAT_VERSION, "submissions": results, "waiting": list(waiting)}
+    text = json.dumps(whole if is_class else results[0], indent=2)
     path.write_text(text + "\n", encoding="utf-8")
 
 

@@ -3,15 +3,16 @@
 import json
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,6 +27,19 @@ WAIT_FACTOR = (
 
 
 @dataclass(frozen=True)
+class Failure:
+    """Tests are named as they are given to the runner: "test_file.py::test_name"."""
+
+    text: str
+    test: str = ""  # where it happened, if that is known
+    collected: list[str] = field(default_factory=list)  # all of the run's tests, once one started
+    at_limit: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
 class Runner:
     scratch: Path
     seed: int = 0
@@ -33,6 +47,7 @@ class Runner:
     time_scale: float = 1
     fork: bool = sys.platform == "linux"  # macOS has fork, but its system libraries forbid it
     may_skip: bool = False  # never for a student, whose code could ask for the skip
+    show_private: bool = False  # explain a private test's failure like any other
 
     def run(
         self,
@@ -43,11 +58,24 @@ class Runner:
         interpreted: bool = False,
     ) -> str | None:
         """Return None if every one of the tests passed, and otherwise the first thing wrong."""
+        failure = self.attempt(files, tests, cpu_seconds, hidden, interpreted)
+        return failure.text if failure else None
+
+    def attempt(
+        self,
+        files: Mapping[str, bytes],
+        tests: Sequence[str],
+        cpu_seconds: float,
+        hidden: Sequence[str] = (),
+        interpreted: bool = False,
+    ) -> Failure | None:
+        """Like `run`, and says where it went wrong."""
         folder, result = self.scratch.resolve() / "work", self.scratch.resolve() / "result.json"
         self._lay_out(folder, files)
         result.unlink(missing_ok=True)  # the child makes it, empty, once it has its libraries
         tests = [f"tests/{test}" for test in tests]
-        arguments = folder, tests, list(hidden), self.seed, result, self.may_skip, interpreted
+        options = self.may_skip, interpreted, self.show_private
+        arguments = folder, tests, list(hidden), self.seed, result, *options
         cpu_seconds *= self.time_scale
         process: BaseProcess
         # Triton chooses its interpreter when it is imported, which a forked process has behind it.
@@ -60,23 +88,19 @@ class Runner:
                 target=child.main, args=arguments
             )
         process.start()
-        if overrun := self._watch(process, cpu_seconds, result):
-            return overrun
-        try:
+        overrun = self._watch(process, cpu_seconds, result)
+        if not result.exists():  # no code of the student's has run yet
+            raise OSError(f"could not load the libraries ({overrun or process.exitcode})")
+        report: dict[str, Any] = {"passed": {}, "failure": "", "test": "", "done": False}
+        with suppress(ValueError):
             report = json.loads(result.read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            return f"the process ended (exit code {process.exitcode}) before the tests did"
-        if report["failure"]:
-            return str(report["failure"])
-        for test in tests:
-            cases = [
-                passed
-                for name, passed in report["passed"].items()
-                if name == test or name.startswith((f"{test}[", f"{test}::"))
-            ]
-            if not cases or not all(cases):
-                return f"{test} did not run to its end"
-        return None
+        if not (text := overrun or _first_wrong(report, tests, process.exitcode)):
+            return None
+        test, *collected = (_short(name, tests) for name in [report["test"], *report["passed"]])
+        if test and not report["done"]:
+            text += f" (in tests/{test})"
+        collected = list(dict.fromkeys(collected)) if test in collected else []
+        return Failure(text, test, collected, at_limit=bool(overrun))
 
     def _lay_out(self, folder: Path, files: Mapping[str, bytes]) -> None:
         """Numba finds compiled kernels by path, file time and content, so keep the first two.
@@ -88,7 +112,9 @@ class Runner:
             for path in folder.rglob("__pycache__/*.nb[ic]")
         }
         if folder.exists():
-            shutil.rmtree(folder)
+            # Out of the way first, since a test may have left something that cannot be removed.
+            with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as old:
+                folder.rename(Path(old, "work"))
         write_files(folder, {**kernels, **files})
         for name in files:
             os.utime(folder / name, (FILE_TIME, FILE_TIME))
@@ -133,3 +159,25 @@ class Runner:
                     member.kill()
             process.kill()
             process.join()
+
+
+def _first_wrong(report: dict[str, Any], tests: list[str], exit_code: int | None) -> str | None:
+    if not report["done"]:
+        killed = ". It was killed: did the machine run out of memory?" if exit_code == -9 else ""
+        return f"the process ended (exit code {exit_code}) before the tests did{killed}"
+    if report["failure"]:
+        return str(report["failure"])
+    for test in tests:
+        cases = [
+            passed
+            for name, passed in report["passed"].items()
+            if name == test or name.startswith((f"{test}[", f"{test}::"))
+        ]
+        if not cases or not all(cases):
+            return f"{test} did not run to its end"
+    return None
+
+
+def _short(name: str, tests: list[str]) -> str:
+    """Without the parameters, which may differ in another run, unless they were asked for."""
+    return (name if name in tests else name.partition("[")[0]).removeprefix("tests/")

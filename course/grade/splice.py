@@ -38,13 +38,22 @@ def engine_for(
     problems: Mapping[str, str],
 ) -> dict[str, bytes]:
     """Raise `CourseError` if there is no answer to this task that could be run."""
+    if missing := missing_answer(task, submission, problems):
+        raise CourseError(missing)
+    return combine([task], others, submission, reference, problems)
+
+
+def missing_answer(task: Task, submission: Submission, problems: Mapping[str, str]) -> str | None:
     for target in task.targets:
         file, _, name = target.partition("::")
         if file in problems:
-            raise CourseError(problems[file])
-        if is_stub(find_function(submission.engine[file], target)):
-            raise CourseError(f"not attempted: {name} only raises NotImplementedError")
-    return combine([task], others, submission, reference, problems)
+            return problems[file]
+        try:
+            if is_stub(find_function(submission.engine[file], target)):
+                return f"not attempted: {name} only raises NotImplementedError"
+        except CourseError as error:
+            return str(error)
+    return None
 
 
 def combine(

@@ -46,6 +46,21 @@ def upgrade(submission: Submission, reference: Mapping[str, bytes]) -> Submissio
     return replace(submission, engine=engine, tasks=tasks, handed_out=handed_out)
 
 
+def is_from_another_release(submission: Submission, starter: Mapping[str, bytes]) -> bool:
+    """Each Python writes f-strings in its own way, so code that holds one is not compared."""
+    definitions = {
+        f"{file}::{name}": node
+        for file, source in starter.items()
+        if file.endswith(".py")
+        for name, node in members(ast.parse(source).body).items()
+    }
+    return definitions.keys() != submission.handed_out.keys() or any(
+        digest(node) != submission.handed_out[key]
+        and not any(isinstance(part, ast.JoinedStr) for part in ast.walk(node))
+        for key, node in definitions.items()
+    )
+
+
 class Layout:
     def __init__(self, submission: Submission, reference: Mapping[str, bytes]) -> None:
         self.moves: dict[Name, Name] = {}
