@@ -27,7 +27,7 @@ GOOD_MIN_P = "for row, p in zip(probs, min_p):\n    row[row < p * row.max()] = 0
 
 # phase, exercise, target, its body, text for the end of its file, new files
 OTHER_WAYS = [
-    (2, "min_p", MIN_P, GOOD_MIN_P, "", {}),
+    (2, "min_p", MIN_P, GOOD_MIN_P, "keep_min_p = torch.no_grad()(keep_min_p)", {}),
     (
         0,
         "rope",

@@ -18,7 +18,8 @@ class Output:
 
     def save(self, write: Callable[[Path], None], is_last: bool) -> None:
         try:
-            if self.path.is_file() or not self.path.exists():
+            is_file = self.path.is_file() and self.path.parent != Path("/dev")  # as stdout may be
+            if is_file or not self.path.exists():
                 _replace(self.path.resolve(), write)
             elif is_last:  # a pipe or a terminal cannot take back what it was given
                 write(self.path)

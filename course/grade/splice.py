@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from .. import CourseError
-from ..homework.source import digest, find_function, members, name_of
+from ..homework.source import Function, digest, members, name_of
 from ..homework.tasks import Task
 from .submission import Submission, is_stub
 from .verbatim import parse
@@ -24,7 +24,8 @@ def unreadable(submission: Submission, reference: Mapping[str, bytes]) -> dict[s
         except KeyError:
             problems[file] = f"stepllm/{file} is missing"
         except SyntaxError as error:
-            problems[file] = f"stepllm/{file}, line {error.lineno}: syntax error: {error.msg}"
+            line = f", line {error.lineno}" if error.lineno else ""
+            problems[file] = f"stepllm/{file}{line}: syntax error: {error.msg}"
         except (ValueError, RecursionError, MemoryError) as error:
             problems[file] = f"stepllm/{file} cannot be read as Python: {error}"
     return problems
@@ -48,11 +49,11 @@ def missing_answer(task: Task, submission: Submission, problems: Mapping[str, st
         file, _, name = target.partition("::")
         if file in problems:
             return problems[file]
-        try:
-            if is_stub(find_function(submission.engine[file], target)):
-                return f"not attempted: {name} only raises NotImplementedError"
-        except CourseError as error:
-            return str(error)
+        node = members(ast.parse(submission.engine[file]).body).get(name)
+        if node is None:
+            return f"stepllm/{file} has no function {name}"
+        if isinstance(node, Function) and is_stub(node):  # `name = wrap(name)` is an answer too
+            return f"not attempted: {name} only raises NotImplementedError"
     return None
 
 
