@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ..homework.source import digest, members
 from .submission import Submission
+from .verbatim import parse
 
 Name = tuple[str, ...]  # of a module, below the package: ("cpu", "linear")
 
@@ -30,7 +31,7 @@ def upgrade(submission: Submission, reference: Mapping[str, bytes]) -> Submissio
         engine[layout.file(file)] = source
         if file.endswith(".py"):
             with suppress(SyntaxError, ValueError, RecursionError):  # these are reported later
-                tree = ast.parse(source)
+                tree = parse(source)
                 definitions = members(tree.body).items()
                 handed = {n: submission.handed_out.get(f"{file}::{n}") for n, _ in definitions}
                 untouched = [(n, node) for n, node in definitions if handed[n] == digest(node)]
@@ -43,6 +44,21 @@ def upgrade(submission: Submission, reference: Mapping[str, bytes]) -> Submissio
         for name, task in submission.tasks.items()
     }
     return replace(submission, engine=engine, tasks=tasks, handed_out=handed_out)
+
+
+def is_from_another_release(submission: Submission, starter: Mapping[str, bytes]) -> bool:
+    """Each Python writes f-strings in its own way, so code that holds one is not compared."""
+    definitions = {
+        f"{file}::{name}": node
+        for file, source in starter.items()
+        if file.endswith(".py")
+        for name, node in members(ast.parse(source).body).items()
+    }
+    return definitions.keys() != submission.handed_out.keys() or any(
+        digest(node) != submission.handed_out[key]
+        and not any(isinstance(part, ast.JoinedStr) for part in ast.walk(node))
+        for key, node in definitions.items()
+    )
 
 
 class Layout:
