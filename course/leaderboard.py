@@ -61,12 +61,14 @@ def run(args: argparse.Namespace) -> int:
         marks = out / "marks.json"
         if marks.exists():
             raise CourseError(f"{marks} exists, and would be lost: name another folder with --out")
-        seed = entries[0].seed if entries and args.seed is None else args.seed
+        seed = (
+            next((e.seed for e in entries if e.counted), None) if args.seed is None else args.seed
+        )
         words = ["--phase=capstone", f"--json={marks}", *[f"--seed={seed}"] * (seed is not None)]
         grade.add_arguments(parser := argparse.ArgumentParser())
         status = grade.run(parser.parse_args([*words, "--", *map(str, submissions)]))
         entries += read_entries(marks)
-    if len(seeds := {entry.seed for entry in entries}) > 1:
+    if len(seeds := {entry.seed for entry in entries if entry.counted}) > 1:
         raise CourseError(f"these were graded on seeds {sorted(seeds)}: grade all with one --seed")
     out.mkdir(parents=True, exist_ok=True)
     rows = ranked(entries)
@@ -79,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
 def read_entries(path: Path) -> list[Entry]:
     try:
         whole = json.loads(path.read_bytes())
+        if waiting := whole.get("waiting"):
+            raise CourseError(f"{path} is unfinished: {waiting[0]} was still to be graded")
         return [_entry(path, result) for result in whole.get("submissions", [whole])]
     except CourseError:
         raise

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 import sys
 import tempfile
 from contextlib import suppress
@@ -10,6 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from .. import CourseError
+from ..capstone.starter import MANIFEST as CAPSTONE_MANIFEST
+from ..homework.starter import MANIFEST
 from ..homework.tasks import read_tasks
 from ..phases import Phase, find_phase
 from .marking import contained, mark
@@ -17,7 +20,7 @@ from .private import Private, check_on_reference, read_private
 from .report import Report, as_text, write_csv, write_json
 from .runner import Runner
 from .saving import Output
-from .submission import read_submission
+from .submission import file_names, read_submission
 
 OWN_MIB = 1024  # for the grader and the process that it forks from, beside what --memory allows
 CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
@@ -28,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("submissions", nargs="+", type=Path, metavar="DIR", help="a student's folder or zip")
     add("--json", type=Path, metavar="FILE", help="write Gradescope's results.json")
     add("--csv", type=Path, metavar="FILE", help="a row each (a class's default: beside --json)")
-    add("--seed", type=int, default=0, help="vary the tests' inputs")
-    add("--phase", help="accept only this phase's exercises")
+    add("--seed", type=int, help="vary the inputs (default: 0, and a new one for a capstone)")
+    add("--phase", help="accept only this phase's exercises, or only the `capstone`")
     add("--bug", metavar="NAME", help="with --phase: accept only this bug hunt")
     add("--private", type=Path, metavar="DIR", help="with --phase: tests of your own")
     add("--memory", type=int, default=4096, metavar="MIB", help="limit (default: %(default)s)")
@@ -38,12 +41,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """The status is 0 whatever the scores, and 1 if a submission could not be graded in full."""
+    capstone_seed = secrets.randbits(32) if args.seed is None else args.seed
+    args.seed = args.seed or 0
     if not (args.memory > 0 and args.time_scale > 0 and 0 <= args.seed < 2**32):
         raise CourseError("--memory and --time-scale must be positive, --seed from 0 to 2**32 - 1")
     if (args.bug or args.private) and args.phase is None:
         raise CourseError(f"{'--bug' if args.bug else '--private'} needs --phase")
     expected, private = None, Private()
-    if args.phase is not None:
+    if args.phase == "capstone":
+        if args.bug or args.private:
+            raise CourseError("the capstone takes neither --bug nor --private")
+        expected = "capstone"
+    elif args.phase is not None:
         phase = find_phase(args.phase)
         tasks = read_tasks(phase, args.bug)  # refuses an unknown hunt before any work
         expected = assignment(phase, args.bug)
@@ -66,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
                 print(f"{test} counts for {owner or 'the answers together'}")
         save(outputs, reports, args)
         for path in args.submissions:
-            reports.append(grade(path, runner, expected, private))
+            reports.append(grade(path, runner, expected, private, capstone_seed))
             save(outputs, reports, args)
             print(as_text(reports[-1]), flush=True)
     if args.csv and outputs["csv"].is_saved:
@@ -103,16 +112,38 @@ def assignment(phase: Phase, hunt: str | None) -> str:
 
 
 def grade(
-    path: Path, runner: Runner, expected: str | None = None, private: Private | None = None
+    path: Path,
+    runner: Runner,
+    expected: str | None = None,
+    private: Private | None = None,
+    capstone_seed: int = 0,
 ) -> Report:
     """Whatever goes wrong with a submission goes into its report, and holds up nobody else."""
     report = Report(str(path))
     with contained(report, "this submission"):
         try:
-            _grade(report, Path(os.path.expanduser(path)), runner, expected, private or Private())
+            path_read = Path(os.path.expanduser(path))
+            if _is_capstone(path_read, expected):
+                from ..capstone import marking  # which loads torch into the grader's own process
+
+                marking.mark(report, path_read, replace(runner, seed=capstone_seed))
+            else:
+                _grade(report, path_read, runner, expected, private or Private())
         except CourseError as error:
             return Report(str(path), notes=[*report.notes, str(error)])
     return report
+
+
+def _is_capstone(path: Path, expected: str | None) -> bool:
+    try:
+        names = file_names(path)
+    except OSError as error:
+        raise CourseError(str(error)) from None
+    if CAPSTONE_MANIFEST in names and MANIFEST not in names:
+        if expected not in (None, "capstone"):
+            raise CourseError(f"this is the capstone, but {expected} was set")
+        return True
+    return expected == "capstone"
 
 
 def _grade(

@@ -20,7 +20,7 @@ UNFINISHED = (
 @dataclass(frozen=True)
 class Mark:
     name: str
-    score: int
+    score: float  # a whole number, but for the capstone
     max_score: int
     output: str
 
@@ -32,9 +32,11 @@ class Report:
     marks: list[Mark] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     complete: bool = True  # False if the grader could not run some answer's tests
+    leaderboard: dict[str, float] = field(default_factory=dict)  # a capstone's scores, by name
+    seed: int | None = None  # a capstone's, which may have been drawn for it
 
     @property
-    def score(self) -> int:
+    def score(self) -> float:
         return sum(mark.score for mark in self.marks)
 
     @property
@@ -43,11 +45,16 @@ class Report:
 
 
 def as_text(report: Report) -> str:
-    total = f"{report.assignment}: {report.score}/{report.max_score}"
+    ratios = ", ".join(f"{name} {value:.3f}" for name, value in report.leaderboard.items())
+    total = f"{report.assignment}: {ratios or f'{report.score}/{report.max_score}'}"
+    total += "" if report.seed is None else f", on seed {report.seed}"
     total += "" if report.complete else ", incomplete"
     lines = [f"{report.submission}: {total if report.assignment else 'not graded'}"]
     lines += [f"  note: {note}" for note in report.notes]
     for mark in report.marks:
+        if ratios:
+            lines.append(textwrap.indent(mark.output, "  "))
+            continue
         lines.append(f"  {mark.score:3}/{mark.max_score:<3} {mark.name}")
         if mark.score < mark.max_score:
             lines.append(textwrap.indent(mark.output, " " * 10))
@@ -77,9 +84,10 @@ def write_json(
                 "assignment": report.assignment,
                 "max_score": report.max_score,
                 "complete": report.complete,
-                "seed": seed,
+                "seed": seed if report.seed is None else report.seed,
             },
         }
+        | _leaderboard(report)
         for report in reports
     ]
     whole = {"format_version": FORMAT_VERSION, "submissions": results, "waiting": list(waiting)}
@@ -87,15 +95,21 @@ def write_json(
     path.write_text(text + "\n", encoding="utf-8")
 
 
+def _leaderboard(report: Report) -> dict[str, Any]:
+    """Gradescope shows these columns, if the assignment has a leaderboard."""
+    columns = [{"name": name, "value": value} for name, value in report.leaderboard.items()]
+    return {"leaderboard": columns} if columns else {}
+
+
 def write_csv(path: Path, reports: Sequence[Report]) -> None:
-    names = list(dict.fromkeys(mark.name for report in reports for mark in report.marks))
+    columns = [r.leaderboard or {mark.name: mark.score for mark in r.marks} for r in reports]
+    names = list(dict.fromkeys(name for scores in columns for name in scores))
     # The byte-order mark is how Excel knows that the names are UTF-8.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         head = ["submission", "assignment", "score", "max_score"]
         writer.writerow([*head, *names, "notes", "format_version"])
-        for report in reports:
-            scores = {mark.name: mark.score for mark in report.marks}
+        for report, scores in zip(reports, columns, strict=True):
             total = [cell(report.submission), report.assignment, report.score, report.max_score]
             notes = cell("; ".join(report.notes))
             writer.writerow([*total, *(scores.get(n, "") for n in names), notes, FORMAT_VERSION])

@@ -5,8 +5,8 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -61,13 +61,26 @@ def find_engine(
 
     `is_untouched` chooses among several copies. If it raises, the copy counts as worked on.
     """
+    with _opened(path) as listing:
+        return _find(listing, manifest_name, is_untouched)
+
+
+def file_names(path: Path) -> set[str]:
+    """Of the files at any depth, without their folders."""
+    with _opened(path) as listing:
+        return {name.name for name in listing}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Listing]:
     if path.is_dir():
-        return _find(_list_folder(path), manifest_name, is_untouched)
+        yield _list_folder(path)
+        return
     if not path.exists():
         raise CourseError(f"{path} does not exist")
     try:
         with zipfile.ZipFile(path) as archive:
-            return _find(_list_zip(archive), manifest_name, is_untouched)
+            yield _list_zip(archive)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise CourseError(f"{path.name} is neither a folder nor a readable zip: {error}") from None
 
