@@ -3,13 +3,14 @@
 Most test files are copied forward unchanged, and running nine copies tells us little more than
 running the ones at either end. So a file runs on the step that brings it, in the last phase, and
 once for any other version that it has on the way. `make test-all` runs every copy.
+The exercises' own tests have no copies, and all run.
 """
 
 import re
 from pathlib import Path
 
-from .phases import ROOT
-from .steps import Files, all_steps
+from .phases import ROOT, all_phases
+from .steps import EXERCISES, Files, all_steps
 
 MODULE = re.compile(r"from \.\.stepllm\.([\w.]+) import")
 
@@ -38,7 +39,9 @@ def selected(root: Path = ROOT) -> list[str]:
                 chosen.append(f"{step.phase.name}/{name}")
             if step.is_last or is_new:  # tests/test_steps.py runs a new file on any other step
                 covered.add(version)
-    return chosen + [f"{last.phase.name}/{name}" for name in in_last]
+    folders = [f"{phase.name}/{EXERCISES}" for phase in all_phases(root)]
+    exercises = [folder for folder in folders if (root / folder).is_dir()]
+    return chosen + [f"{last.phase.name}/{name}" for name in in_last] + exercises
 
 
 if __name__ == "__main__":
