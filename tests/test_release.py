@@ -14,9 +14,11 @@ import pytest
 
 from course.grade import grade
 from course.grade.runner import Runner
-from course.homework.source import find_function
+from course.homework.source import find_function, replace_body
 from course.homework.tasks import read_hunts
 from course.phases import ROOT, all_phases, find_phase, read_files, write_files
+
+from .test_mutants import answers
 
 RELEASE = "8f07b17"
 IMPORT = re.compile(r"from (?:phase\w+\.)?(stepllm[\w.]*) import (\([^)]*\)|.*)")
@@ -124,6 +126,31 @@ def test_solved_homework_still_gets_full_marks(number, release, tmp_path, runner
     report = grade(tmp_path, runner)
     assert report.score == report.max_score == 100, report
     assert "missing" not in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(
+    ("number", "how", "score"),
+    [
+        (5, "the first hash is every block's parent", 85),
+        pytest.param(7, "skips the first row of each later tile", 80, marks=pytest.mark.slow),
+    ],
+)
+def test_wrong_answer_that_the_release_let_through_loses_its_points(
+    number, how, score, release, tmp_path, runner
+):
+    phase = find_phase(number)
+    (answer,) = [answer for answer in answers(phase, "wrong") if answer["how"] == how]
+    ((name, body),) = answer["bodies"].items()
+    homework(release, tmp_path, str(number))
+    targets = json.loads((tmp_path / "homework.json").read_bytes())["tasks"][answer["exercise"]]
+    (target,) = [target for target in targets if target.endswith(f"::{name}")]
+    file, engine = target.partition("::")[0], read_files(release / phase.name / "stepllm")
+    engine[file] = replace_body(engine[file], target, body.strip("\n"))
+    write_files(tmp_path / "stepllm", engine)
+    report = grade(tmp_path, runner)
+    (failed,) = [mark for mark in report.marks if mark.score == 0]
+    assert report.score == score and "did not pass" in failed.output, report
+    assert "NameError" not in failed.output and "TypingError" not in failed.output
 
 
 @pytest.mark.parametrize(
