@@ -6,7 +6,9 @@ from typing import Any
 
 import matplotlib
 from cycler import cycler
+from IPython.core.getipython import get_ipython
 from IPython.display import Markdown
+from matplotlib.figure import Figure
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -26,7 +28,23 @@ def source(*definitions: Any) -> Markdown:
     return Markdown("\n\n".join(blocks))  # type: ignore[no-untyped-call]
 
 
+def alt_text(figure: Figure) -> str:
+    """For a reader who cannot see it: a diagram's label, or else a plot's titles and axes."""
+    sentences = [figure.get_suptitle()]
+    for ax in figure.axes:
+        sentences += [ax.get_title("left"), ax.get_title()]
+        for direction, label in ("Across", ax.get_xlabel()), ("Up", ax.get_ylabel()):
+            sentences.append(label and f"{direction}: {label}")
+    text = str(figure.get_label()) or ". ".join(dict.fromkeys(filter(None, sentences)))
+    return " ".join(text.split())
+
+
 def use_style() -> None:
+    shell: Any = get_ipython()
+    if shell:
+        shell.display_formatter.mimebundle_formatter.for_type(
+            Figure, lambda figure: ({}, {"image/png": {"alt": alt_text(figure)}})
+        )
     matplotlib.rcParams.update(
         {
             "figure.figsize": (8, 3.2),
