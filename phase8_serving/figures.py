@@ -47,9 +47,10 @@ def life(
     ax.set_yticks([0, 1, 2], ["client B", "web server", "engine thread"])
     ax.set(xlim=(left, right), ylim=(2.4, -0.6))
     ax.set_xlabel("milliseconds since B was sent (the number in a step is its tokens)")
-    busy = sum(max(0, min(step.end, received[-1]) - max(step.start, sent)) for step in steps)
-    share = busy / (received[-1] - sent)
-    ax.set_title(f"B joins a running batch, and the engine computes for {share:.0%} of B's life")
+    ax.set_title(
+        f"B waits {ms(own[0].start):.0f} ms to join a running batch, "
+        f"and has its first token after {ms(received[0]):.0f} ms"
+    )
     handles = [Patch(color=colour, label=label) for label, colour in STEP_KINDS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
 
