@@ -8,13 +8,14 @@ NOTEBOOKS := $(sort $(wildcard phase*/lesson.ipynb))
 # One thread for each worker, or they fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
 
-.PHONY: demo setup setup-dev test test-all test-arm lint notebooks lab gpu-check
+.PHONY: demo setup setup-dev setup-book test test-all test-arm lint notebooks book lab gpu-check
 
 demo: setup
 	$(BIN)/python -m course ladder
 
 setup: .venv/installed
 setup-dev: .venv/installed-dev
+setup-book: .venv/installed-book
 
 .venv/installed: requirements.txt
 	@test -x $(BIN)/pip || { $(PYTHON) scripts/install.py --check && $(PYTHON) -m venv .venv; }
@@ -23,6 +24,11 @@ setup-dev: .venv/installed-dev
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/python -m pip install -r requirements-dev.txt
+	@touch $@
+
+.venv/installed-book: requirements-book.txt
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements-book.txt
 	@touch $@
 
 # Most of a phase's tests are unchanged copies, which `make test` leaves to the last phase.
@@ -52,6 +58,9 @@ notebooks: setup
 	    --ExecutePreprocessor.record_timing=False $$notebook || exit 1; \
 	done
 	$(BIN)/jupyter nbconvert --to notebook --coalesce-streams --inplace $(NOTEBOOKS)
+
+book: setup-book
+	$(BIN)/python -m course book
 
 lab: setup
 	$(BIN)/jupyter lab

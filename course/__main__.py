@@ -17,6 +17,7 @@ COMMANDS = {
     "diff": "show what a phase, or one chapter of it, changes",
     "checkout": "write the engine and tests of one chapter's step",
     "history": "make a git repository with a commit for each chapter",
+    "book": "build the lessons and docs/ into a static site",
     "carry": "merge the edits made in one phase into all later steps",
     "race": "run the last phase beside its peers",
     "host": "time the engine's own work in a step, beside an earlier commit",

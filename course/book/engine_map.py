@@ -1,0 +1,57 @@
+"""A diagram of the engine at one step, with the parts that the step changes lit."""
+
+from collections import defaultdict
+
+from .. import CourseError
+from ..changes import ChangedFile, count_lines
+from ..steps import Step
+
+ROWS = {
+    "Ways in": ["llm.py", "cli/", "server/", "bench/"],
+    "The step": ["engine.py", "overlap.py"],
+    "1. Schedule": ["scheduling/", "structured/"],
+    "2. Run": [
+        "runner.py",
+        "speculation/",
+        "tensor_parallel/",
+        "execution/",
+        "model/",
+        "kernels/",
+        "quantization/",
+        "sampling/",
+    ],
+    "3. Update": ["text/", "outputs.py"],
+    "Set-up": ["loading/", "engine_config.py", "sampling_params.py", "common/"],
+}
+PARTS = [part for parts in ROWS.values() for part in parts]
+NOT_DRAWN = {"__init__.py", "__main__.py", "moved.py", "py.typed", "tiny/", "tiny-draft/"}
+
+
+def part_of(path: str) -> str:
+    name, slash, _ = path.removeprefix("stepllm/").partition("/")
+    return name + slash
+
+
+def draw_engine(step: Step, changes: list[ChangedFile]) -> str:
+    """HTML, whose boxes can wrap on a phone."""
+    built = {part_of(path) for path in step.files() if path.startswith("stepllm/")}
+    if strays := built - NOT_DRAWN - set(PARTS):
+        raise CourseError(f"{step.name} has {min(strays)}: give it a place in book/engine_map.py")
+    changed = defaultdict(list)
+    for file in changes:
+        changed[part_of(file.path)].append(file)
+    added = {part: count_lines(changed[part])[0] for part in PARTS if part in changed}
+
+    def box(part: str) -> str:
+        if part in added:
+            return f'<span class="lit">{part} <b>+{added[part]}</b></span>'
+        return f'<span class="{"built" if part in built else "later"}">{part}</span>'
+
+    rows = [f"<p>{name}</p><div>{''.join(map(box, parts))}</div>" for name, parts in ROWS.items()]
+    lit = ", ".join(f"{lines} to {part}" for part, lines in added.items())
+    alt = f"The engine's parts, in the order of a step. This chapter adds lines: {lit}."
+    return (
+        f'<figure class="engine"><div role="img" aria-label="{alt}">{"".join(rows)}</div>'
+        "<figcaption>The engine after this chapter. Lit parts change, and gain that many lines. "
+        "Dashed parts come later.</figcaption></figure>"
+    )

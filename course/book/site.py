@@ -1,0 +1,84 @@
+"""Sphinx's settings, and maths that needs no script: TeX becomes MathML as the site is built."""
+
+import shutil
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from docutils import nodes
+from latex2mathml.converter import convert
+from sphinx.application import Sphinx
+from sphinx.util.docutils import docutils_namespace, patch_docutils
+
+from ..phases import all_phases
+
+STATIC = Path(__file__).parent / "static"
+PLAYER = "drawing.js", "player.js"  # the server's own
+
+SETTINGS = {
+    "project": "stepllm",
+    "author": "",
+    "extensions": ["myst_nb", __name__],
+    "nb_execution_mode": "off",
+    "nb_render_markdown_format": "myst",
+    "nb_merge_streams": True,
+    "nb_code_prompt_show": "Show the lesson's imports and set-up",
+    "nb_code_prompt_hide": "Hide the lesson's imports and set-up",
+    "myst_enable_extensions": ["dollarmath"],
+    "myst_heading_anchors": 4,
+    "smartquotes": False,  # they would turn --flag into a dash
+    "html_math_renderer": "mathml",
+    "html_theme": "sphinx_book_theme",
+    "html_title": "stepllm",
+    "html_copy_source": False,
+    "html_use_index": False,
+    "html_static_path": [str(STATIC)],
+    "html_css_files": ["book.css"],
+    "html_js_files": [*PLAYER, "book.js"],
+    "html_favicon": str(STATIC / "icon.svg"),
+    "html_context": {"default_mode": "auto"},
+    "html_theme_options": {
+        "use_download_button": False,
+        "use_fullscreen_button": False,
+        "footer_content_items": [],
+        "navbar_persistent": [],
+        "pygments_light_style": "github-light",
+        "pygments_dark_style": "github-dark",
+    },
+}
+
+
+def build(source: Path, site: Path) -> bool:
+    """Return whether it went without a warning."""
+    with patch_docutils(), docutils_namespace():
+        app = Sphinx(
+            source,
+            confdir=None,
+            outdir=site,
+            doctreedir=source.with_name("doctrees"),
+            buildername="html",
+            confoverrides=SETTINGS,
+            status=None,
+            warning=sys.stderr,
+            warningiserror=True,
+        )
+        app.build()
+    for name in PLAYER:
+        shutil.copy(all_phases()[-1].engine / "server" / name, site / "_static")
+    font = files("ziamath.fonts") / "STIXTwoMath-Regular.ttf"
+    (site / "_static" / font.name).write_bytes(font.read_bytes())
+    return not app.statuscode
+
+
+def setup(app: Sphinx) -> None:
+    """Sphinx calls this, since SETTINGS names this module as an extension."""
+    app.add_html_math_renderer("mathml", (write_maths, None), (write_maths, None))
+
+
+def write_maths(writer: Any, node: nodes.Element) -> None:
+    if isinstance(node, nodes.math_block):
+        writer.body.append(f'<div class="math">{convert(node.astext(), display="block")}</div>')
+    else:
+        writer.body.append(convert(node.astext()))
+    raise nodes.SkipNode
