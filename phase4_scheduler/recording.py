@@ -174,7 +174,7 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
         pause = " paused" if r["preempted"] else ""
         return r["id"], f"{r['id']}: {r['prompt_tokens']} + {r['output_tokens']}{pause}"
 
-    why = f" (for {frame['waiting_for']})" if frame["waiting_for"] else ""
+    why = f" (no {frame['waiting_for']} to spare)" if frame["waiting_for"] else ""
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),

@@ -228,7 +228,7 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
         drafts = f", {e['accepted']} of {e['drafts']} drafts right" if e["drafts"] else ""
         return label(e), f"{label(e)}: {e['tokens']}{drafts}"
 
-    why = f" (for {frame['waiting_for']})" if frame["waiting_for"] else ""
+    why = f" (no {frame['waiting_for']} to spare)" if frame["waiting_for"] else ""
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),
@@ -264,7 +264,7 @@ def draw(frame: Json, colour: dict[str, str], title: str) -> Figure:
     ax.set_axis_off()
     handles = [Patch(label=state, **style) for state, style in STYLES.items()]
     handles.append(Patch(label="×2: reference count", visible=False))
-    figure.legend(handles=handles, loc="outside lower center", ncols=5, columnspacing=0.6)
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, handlelength=1)
     figure.set_size_inches(6.6, 1 + 0.22 * y)
     return figure
 
