@@ -95,6 +95,12 @@ def test_with_no_key_everyone_is_let_in():
     assert status_with(None, b"") == status_with(None, b"Bearer anything") == 200
 
 
+def test_a_prefix_opens_and_closes_no_path():
+    client = TestClient(guard.Guard(Response(), "sesame", max_body_bytes=10), root_path="/llm")
+    paths = "/llm/health", "/llm/v1/models", "/llm/v1/models/llm/health"
+    assert [client.get(path).status_code for path in paths] == [200, 401, 401]
+
+
 def test_the_api_key_guards_everything_but_health():
     with background_server(LLM(), api_key="sesame") as url, http(url) as client:
         assert client.get("/health").status_code == 200

@@ -5,6 +5,7 @@ needed for something else, so the prefix cache takes only room that would otherw
 """
 
 from collections import Counter, OrderedDict
+from itertools import islice
 
 
 class BlockPool:
@@ -12,6 +13,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.ref_counts: Counter[int] = Counter()  # of the blocks in use
         self.free = OrderedDict.fromkeys(range(num_blocks))  # in reuse order
+        self.num_findable = 0  # free blocks that have a name
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -20,12 +22,15 @@ class BlockPool:
         block, _ = self.free.popitem(last=False)
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
+            self.num_findable -= 1
         self.ref_counts[block] = 1
         return block
 
     def share(self, block: int) -> None:
         """Add a user to a block. A free one comes back into use with its contents and name."""
-        self.free.pop(block, None)
+        if block in self.free:
+            del self.free[block]
+            self.num_findable -= block in self._hash_of
         self.ref_counts[block] += 1
 
     def release(self, block: int) -> None:
@@ -36,6 +41,7 @@ class BlockPool:
             self.free[block] = None
             # Nameless blocks are reused first; named ones after that, least recently used first.
             self.free.move_to_end(block, last=block in self._hash_of)
+            self.num_findable += block in self._hash_of
 
     def name(self, block: int, block_hash: bytes) -> None:
         """Make a full block findable, unless another with the same contents already is."""
@@ -45,3 +51,7 @@ class BlockPool:
 
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of.get(block_hash)
+
+    def findable(self, limit: int) -> list[int]:
+        """Up to that many of the free blocks that have a name, most recently used first."""
+        return list(islice(reversed(self.free), min(limit, self.num_findable)))

@@ -32,10 +32,8 @@ class KVManager:
 
         If there are too few free blocks, change nothing.
         """
-        hits = [] if request.swap_blocks else find_prefix(request, self.pool, self.block_size)
-        # A hit that nobody is using counts as free now, but will not once it is ours.
-        in_use = sum(block in self.pool.ref_counts for block in hits)
-        if self.blocks_for(len(request.token_ids)) - in_use > len(self.pool.free):
+        hits = self._hits(request)
+        if not self._fits(request, hits):
             return False
         if request.swap_blocks:
             self._swap_in(request, plan)
@@ -45,6 +43,17 @@ class KVManager:
             if not request.output_token_ids:
                 request.num_cached_tokens = request.num_computed_tokens
         return self.allocate(request, plan)
+
+    def can_admit(self, request: Request) -> bool:
+        return self._fits(request, self._hits(request))
+
+    def _hits(self, request: Request) -> list[int]:
+        return [] if request.swap_blocks else find_prefix(request, self.pool, self.block_size)
+
+    def _fits(self, request: Request, hits: list[int]) -> bool:
+        # A hit that nobody is using counts as free now, but will not once it is ours.
+        in_use = sum(block in self.pool.ref_counts for block in hits)
+        return self.blocks_for(len(request.token_ids)) - in_use <= len(self.pool.free)
 
     def allocate(self, request: Request, plan: Plan) -> bool:
         """Make room for all of the request's tokens. If there is not enough, change nothing."""

@@ -59,6 +59,7 @@ class Request:
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
     constraint: Constraint | None = None  # the format that its answer must have
+    num_preemptions: int = 0
 
     @property
     def name(self) -> str:

@@ -71,6 +71,17 @@ class Scheduler:
         """
         return sum(1 + len(r.forks) for r in self.running) < self.config.max_num_seqs
 
+    def waiting_for(self) -> str | None:
+        """Between two steps: what the first in line lacks, as things stand. Changes nothing."""
+        if not self.waiting:
+            return None
+        if not self._has_free_slot():
+            return "slot"
+        if not self.kv.can_admit(self.waiting[0]):
+            return "memory"
+        behind = sum(len(r.token_ids) - r.num_computed_tokens for r in self.running)
+        return "budget" if behind >= self.config.max_num_batched_tokens else None
+
     def _take_chunk(self, request: Request, plan: Plan) -> None:
         """Plan as many of the request's uncomputed tokens as the step's budget still allows."""
         start = request.num_computed_tokens
@@ -100,6 +111,7 @@ class Scheduler:
         victim = self.running.pop()
         if not self.kv.swap_out(victim, plan):
             self.kv.free(victim)
+        victim.num_preemptions += 1
         self.waiting.appendleft(victim)
         plan.preempted.append(victim)
 

@@ -60,9 +60,10 @@
     const marks = (count, className, text) =>
       Array.from({ length: count }, () => make("span", `token ${className}`, [text]));
     return owned(make("span", "chunk", [
-      bold(who(entry).label), ` ${tokens} `,
+      bold(who(entry).label), " ",
       ...marks(Math.min(known, MAX_MARKS), "known", ""), known > MAX_MARKS ? "…" : "",
       ...marks(accepted, "accepted", "✓"), ...marks(drafts - accepted, "rejected", "✗"),
+      ` ${tokens}`,
     ], { tokens, drafts, accepted }), entry, who);
   }
 
@@ -119,10 +120,11 @@
       `${number(shared)} shared, ${frame.block_size} tokens each`;
     const node = part("pool", "KV cache", note, make("div", "blocks", blocks.map(draw)));
     if (!small) {
-      const amounts = { shared, held: used_blocks - shared, findable: findable.size };
+      const { num_findable = findable.size } = frame;  // the list may be cut short
+      const amounts = { shared, held: used_blocks - shared, findable: num_findable };
       const shares = Object.entries(amounts).map(([name, n]) => share(name, n, num_blocks));
       node.firstChild.after(make("div", "bar whole", shares));
-      const rest = used_blocks + findable.size - blocks.length;
+      const rest = used_blocks + num_findable - blocks.length;
       if (rest > 0) node.append(remark(`and ${number(rest)} more, held or findable`));
     }
     const key = (state, text) => make("span", "", [make("span", `swatch ${state}`), text]);
@@ -142,7 +144,8 @@
 
   document.head.append(make("style", "", [`
     .frame {
-      --paper: var(--card, Canvas); --pen: var(--ink, CanvasText); --faint: var(--dim, GrayText);
+      --paper: var(--card, Canvas); --pen: var(--ink, CanvasText);
+      --faint: var(--dim, color-mix(in srgb, var(--pen) 65%, var(--paper)));
       --edge: var(--line, #8886); --empty: var(--free, #8883); --colour: var(--accent, #0072b2);
       display: grid; grid-template-columns: minmax(0, 1fr); gap: 10px; color: var(--pen);
       font: 13px/1.4 system-ui, sans-serif; font-variant-numeric: tabular-nums; overflow-wrap: anywhere;

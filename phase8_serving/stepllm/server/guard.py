@@ -38,7 +38,8 @@ class Guard:
         request = Request(scope, receive)
         upload, body = request.stream(), bytearray()
         try:
-            if scope["path"] not in OPEN_PATHS:
+            # Behind a proxy, or mounted in another app, every path has a prefix.
+            if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
                 self._check_key(request.headers.get("authorization", ""))
             self._check_size(int(request.headers.get("content-length", 0)))
             async for piece in upload:  # a body sent in chunks does not say how long it is

@@ -1,4 +1,4 @@
-"""What the server tells of itself: totals for `/metrics`, and the present moment for the page.
+"""What the server tells of itself: totals for `/metrics`, and the present moment for `/state`.
 
 Both hold counts, and never text or token ids.
 """
@@ -77,7 +77,7 @@ class Metrics(Collector):
 
 
 def snapshot(engine: Engine) -> dict[str, Any]:
-    """The queues and the block pool, for the page to draw."""
+    """The queues and the block pool."""
     scheduler, pool = engine.scheduler, engine.scheduler.kv.pool
     return {
         "block_size": engine.config.block_size,
@@ -94,10 +94,17 @@ def snapshot(engine: Engine) -> dict[str, Any]:
 
 
 def describe(request: Request) -> dict[str, Any]:
-    return {
-        "id": request.request_id.partition("/")[0],  # the id of the HTTP response
+    return identify(request) | {
         "prompt_tokens": len(request.prompt_token_ids),
         "output_tokens": len(request.token_ids) - len(request.prompt_token_ids),
+        "computed_tokens": request.num_computed_tokens,
         "blocks": list(request.blocks),
         "swapped": bool(request.swap_blocks),
+        "preempted": request.num_preemptions > 0 and not request.blocks,
     }
+
+
+def identify(request: Request) -> dict[str, Any]:
+    """As its client knows it: the response's id, which the server chose, and the choice's index."""
+    reply_id, _, place = request.request_id.partition("/")
+    return {"id": reply_id, "index": int(place or 0) * request.params.n + request.index}

@@ -3,10 +3,11 @@
 "use strict";
 {
   const MILLISECONDS = 900;  // for each frame while playing
+  const MAX_SLACK = 130;  // pixels that a part keeps for itself when it has less to show
   const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7"];
   const ENDINGS = {
-    stop: "finished its answer",
-    length: "reached its length limit",
+    stop: "finished its answer, and gave up its memory",
+    length: "reached its length limit, and gave up its memory",
     abort: "was cancelled",
     error: "failed",
   };
@@ -48,7 +49,7 @@
       case "copied":
         return `${name} had to write to shared block ${event.source}, so it took a copy: block ${event.target}.`;
       case "ended":
-        return `${name} ${ENDINGS[event.reason] ?? "ended"}, and gave up its memory.`;
+        return `${name} ${ENDINGS[event.reason] ?? "ended"}.`;
     }
   }
 
@@ -56,8 +57,8 @@
   function aboutChunk(entry, frame, who) {
     const { tokens, generated, drafts, accepted } = entry, name = who(entry).label;
     if (drafts) {
-      return `${name} had ${count(drafts, "draft")} checked: ${accepted} accepted, ` +
-        `so it gained ${count(generated, "token")} in one step.`;
+      return `${name} computed ${count(tokens - drafts, "token")} and ${count(drafts, "draft")}: ` +
+        `${accepted} accepted, so it gained ${count(generated, "token")}.`;
     }
     const request = frame.running.find(other => same(other, entry));
     if (!generated && request) {
@@ -75,7 +76,7 @@
     told.splice(call, 0, ...batch.map(entry => ["batch", aboutChunk(entry, frame, who)]));
     const said = told.filter(([, text]) => text);
     if (said.length) return said;
-    const usual = `${count(batch.length, "request")} computed one token, and gained one.`;
+    const usual = "Each request in the batch computed one token, and gained a new one.";
     return [["quiet", batch.length ? usual : "Nothing is being computed."]];
   }
 
@@ -110,12 +111,12 @@
       holdStill();
     }
 
-    // No part shrinks, so that what lies below it does not bob up and down from step to step.
+    // Parts keep their height, so that what lies below does not bob up and down at every step.
     function holdStill() {
       if (width !== player.clientWidth) [width, tallest] = [player.clientWidth, []];
       [find("sentences"), ...find("frame").children].forEach((part, i) => {
         part.style.minHeight = "";
-        tallest[i] = Math.max(tallest[i] ?? 0, part.offsetHeight);
+        tallest[i] = Math.min(MAX_SLACK, Math.max(tallest[i] ?? 0, part.offsetHeight));
         part.style.minHeight = `${tallest[i]}px`;
       });
     }
@@ -143,6 +144,7 @@
     }
 
     find("scrubber").max = last;
+    find("position").style.width = `${8 + 2 * String(frames[last].step).length}ch`;
     find("scrubber").oninput = event => goTo(event.target.valueAsNumber);
     find("previous").onclick = () => goTo(at - 1);
     find("next").onclick = () => goTo(at + 1);
@@ -166,7 +168,7 @@
       .controls { display: flex; flex-wrap: wrap; align-items: center; gap: 6px; }
       .controls button { width: 44px; height: 36px; padding: 0; border: 1px solid var(--line, #8886); border-radius: 7px; background: none; color: inherit; font: inherit; cursor: pointer; }
       .controls .play { width: 64px; font-weight: 600; }
-      .position { flex: 0 0 7.5em; font-variant-numeric: tabular-nums; white-space: nowrap; }
+      .position { font-variant-numeric: tabular-nums; white-space: nowrap; }
       .scrubber { flex: 1 1 200px; min-width: 0; height: 28px; margin: 0; padding: 0; accent-color: var(--accent, #0072b2); }
       .sentences { box-sizing: border-box; min-height: 4.2em; max-height: 14em; margin: 8px 0; padding: 0 0 0 10px; border-left: 3px solid var(--accent, #0072b2); overflow-y: auto; list-style: none; }
       .sentences li { margin: 0; overflow-wrap: anywhere; }

@@ -51,6 +51,7 @@ class Engine:
         self.lock = threading.RLock()  # held by the thread whose turn it is to drive the engine
         self.stats = Stats()
         self.trace: list[StepTrace] = []
+        self.last_step: tuple[Plan, StepTrace] | None = None  # kept even with no trace
         self.overlap = Overlap(self.scheduler, self.runner, self.stats) if config.overlaps else None
         if config.max_kv_tokens is None and self.runner.max_kv_tokens < self.max_model_len:
             warnings.warn(
@@ -197,7 +198,7 @@ class Engine:
         """Take in the step's results, record it, and retire the requests that ended."""
         gained = self._hand_out(results)
         self._forget_rejected_drafts(plan)
-        self._record(books or self._books(plan), gained, started)
+        self.last_step = plan, self._record(books or self._books(plan), gained, started)
         self._fork_and_retire(plan)
         if self.overlap:
             self.overlap.settle()
@@ -263,12 +264,13 @@ class Engine:
             accepted={name(chunk.request): chunk.count_accepted() for chunk in drafted},
         )
 
-    def _record(self, books: StepTrace, gained: list[Request], started: float) -> None:
+    def _record(self, books: StepTrace, gained: list[Request], started: float) -> StepTrace:
         generated = Counter(self._name(r) for r in gained if r.finish_reason != "error")
         step = replace(books, seconds=time.perf_counter() - started, generated=dict(generated))
         self.stats.add_step(step)
         if self.config.trace:
             self.trace.append(step)
+        return step
 
     def _name(self, request: Request) -> str:
         """Its key in a trace. Sample 1 of "a" must not be taken for a request called "a/1"."""

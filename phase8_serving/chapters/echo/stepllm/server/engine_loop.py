@@ -23,6 +23,7 @@ from .errors import ApiError
 from .job import Job, echo_of
 from .metrics import Metrics
 from .protocol import MAX_ANSWERS
+from .recorder import Recorder
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.25
@@ -34,6 +35,7 @@ class EngineLoop:
             raise ValueError("the server needs an open engine with no unfinished requests")
         self.engine = engine
         self.metrics = Metrics(engine)
+        self.recorder = Recorder(engine)
         self.capacity = engine.config.max_num_seqs + max_queue  # in answers
         self.failure: str | None = None
         self._open_answers = 0
@@ -111,7 +113,9 @@ class EngineLoop:
                         self._carry_out(self._step if self._inbox.empty() else self._inbox.get())
 
     def _step(self) -> None:
-        self._deliver(self.engine.step())
+        outputs = self.engine.step()
+        self.recorder.stepped()
+        self._deliver(outputs)
 
     def _carry_out(self, order: Callable[[], None]) -> None:
         try:
@@ -125,14 +129,20 @@ class EngineLoop:
         if self.failure:  # it failed while this job was being tokenized
             return self._fail_jobs(self.failure)
         for request in requests:
+            self.recorder.arriving(request)
             self.engine.enqueue(request)
         self.metrics.prompt_tokens.inc(job.prompt_tokens)
 
     def _abort(self, job: Job) -> None:
         for request_id in job.request_ids:
             if self._owners.pop(request_id, None):
-                self.engine.abort_request(request_id)
+                self._drop(request_id)
                 self.metrics.requests.labels("aborted").inc()
+
+    def _drop(self, request_id: str) -> None:
+        samples = self.engine.requests.get(request_id, [])
+        self.engine.abort_request(request_id)
+        self.recorder.aborted(samples)
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         now, to_wake = time.perf_counter(), set()
@@ -140,7 +150,7 @@ class EngineLoop:
             job, first_answer = self._owners[output.request_id]
             if output.error:  # this request's alone: the engine is well
                 del self._owners[output.request_id]
-                self.engine.abort_request(output.request_id)
+                self._drop(output.request_id)
                 self.metrics.requests.labels("failed").inc()
                 logging.getLogger(__name__).error("A request has failed: %s", output.error)
                 self._wake({job}, ApiError(500, output.error, code="invalid_logits"))

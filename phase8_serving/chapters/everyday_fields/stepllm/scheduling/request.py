@@ -57,6 +57,7 @@ class Request:
     history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
+    num_preemptions: int = 0
 
     @property
     def name(self) -> str:

@@ -6,12 +6,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -36,11 +35,6 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
 ]
-PAGE = Path(__file__).with_name("page.html")
-PAGE_POLICY = (  # the page loads nothing, and talks to this server only
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 ANSWERS: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {}}},
     "4XX": {"description": "Refused. The reason is in `error.message`."},
@@ -131,7 +125,6 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
     name = config.served_model_name or str(llm.engine.config.model)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "stepllm"}
     card["max_model_len"] = admission.context
-    html = PAGE.read_text(encoding="utf-8")
 
     def check_model(model: str | None) -> None:
         if model not in (None, name):
@@ -171,10 +164,6 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
     @app.get("/state")
     async def state() -> Response:
         return JSONResponse(await loop.inspect(snapshot))
-
-    @app.get("/", response_class=HTMLResponse)
-    async def page() -> Response:
-        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_POLICY})
 
     return app
 

@@ -15,7 +15,7 @@ from ..sampling_params import SamplingParams
 SAMPLING = {field.name for field in fields(SamplingParams)}
 HONOURED = SAMPLING | {"prompt", "messages"}
 HONOURED |= {"max_completion_tokens", "top_logprobs", "chat_template_kwargs"}
-# Fields of OpenAI's API and of vLLM's, besides those for which the server lists neutral values.
+# Fields that OpenAI's API or vLLM's has or once had, besides those with listed neutral values.
 UNSUPPORTED = {"audio", "prediction", "reasoning_effort", "web_search_options", "bad_words"}
 UNSUPPORTED |= {"structured_outputs", "guided_json", "guided_regex", "guided_choice"}
 UNSUPPORTED |= {"guided_grammar", "allowed_token_ids", "use_beam_search"}

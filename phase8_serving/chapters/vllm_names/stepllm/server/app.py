@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -23,8 +22,9 @@ from .engine_loop import EngineLoop
 from .errors import ApiError, handle
 from .guard import Guard
 from .job import Job
-from .metrics import snapshot
+from .page import PAGE_POLICY, live_frame, read_page
 from .protocol import Body, ChatRequest, CompletionRequest
+from .recorder import play_back
 from .responses import Writer
 from .sse import event
 
@@ -35,11 +35,6 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
 ]
-PAGE = Path(__file__).with_name("page.html")
-PAGE_POLICY = (  # the page loads nothing, and talks to this server only
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 ANSWERS: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {}}},
     "4XX": {"description": "Refused. The reason is in `error.message`."},
@@ -130,7 +125,8 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
     name = config.served_model_name or str(llm.engine.config.model)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "stepllm"}
     card["max_model_len"] = admission.context
-    html = PAGE.read_text(encoding="utf-8")
+    html, has_template = read_page(), llm.engine.chat_template.source is not None
+    about = {"model": name, "chat": has_template, "max_model_len": llm.engine.max_model_len}
 
     def check_model(model: str | None) -> None:
         if model not in (None, name):
@@ -169,7 +165,13 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
 
     @app.get("/state")
     async def state() -> Response:
-        return JSONResponse(await loop.inspect(snapshot))
+        return JSONResponse(await loop.inspect(live_frame) | {"server": about})
+
+    @app.get("/replay")
+    async def replay() -> Response:
+        frames, dropped = await loop.inspect(lambda _: loop.recorder.copy())
+        text = await asyncio.to_thread(play_back, frames, dropped)
+        return Response(text, media_type="application/json")
 
     @app.get("/", response_class=HTMLResponse)
     async def page() -> Response:
