@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from ..stepllm import SamplingParams
 from ..stepllm.server import background_server, create_app
 from ..stepllm.server.page import MAX_FINDABLE_SHOWN, live_frame
-from .browser import browser, light_llm, page, see, send, step, visiting  # noqa: F401
+from .browser import browser, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
 from .models import copy_of_tiny
 from .scripted import scripted_llm
@@ -109,7 +109,7 @@ def test_a_preempted_answer_says_that_it_is_paused_and_why(page, mode, fate):
         while not llm.stats.preemptions:
             step(llm, gate)
         see(page, ".answer:last-child .note", f"^paused: .* was full, so it {fate}; .* for memory")
-        assert page.locator(".note").first.text_content() == "writing"
+        see(page, ".answer:first-of-type .note", "^writing$")
         gate.open()
         see(page, ".usage", "192 tokens")
         assert "paused" not in page.inner_text("#answers")
@@ -144,6 +144,12 @@ def test_the_picture_stays_live_however_many_sends_there_are(page, num_tabs):
 
 def test_a_hung_server_is_not_shown_as_generating(page):
     llm, hung, healed = light_llm(), threading.Event(), threading.Event()
+
+    def says_so_three_seconds_later():
+        page.clock.fast_forward(3000)
+        status, note = texts(page, "#status, .note")
+        return "hung" in status and "no word" in note and is_faded(page)
+
     page.clock.install()
     with visiting(page, llm) as (gate, _):
         send(page, copies=1, tokens=3)
@@ -152,10 +158,7 @@ def test_a_hung_server_is_not_shown_as_generating(page):
         llm.engine.step = lambda: (hung.set(), healed.wait(), gate())[-1]
         try:
             hung.wait()
-            wait_until(
-                lambda: page.clock.fast_forward(3000) or "no word" in page.inner_text(".note")
-            )
-            assert "hung" in page.inner_text("#status") and is_faded(page)
+            wait_until(says_so_three_seconds_later)
         finally:
             healed.set()
         see(page, "#status", "generating")
@@ -176,7 +179,7 @@ def test_a_stopped_server_is_noticed_and_so_is_another_model_in_its_place(page, 
         assert page.inner_text("#model") == "tiny" and page.is_checked("#chat")
     see(page, ".note", "cut off: the connection to the server was lost")
     see(page, "#status", "cannot be reached. The picture is not live")
-    assert is_faded(page)
+    assert is_faded(page) and texts(page, "#model") == [""]
     port = int(url.rpartition(":")[2])
     with background_server(light_llm(folder), port=port, served_model_name="plain"):
         see(page, "#model", "plain")
@@ -262,7 +265,9 @@ def test_markup_stays_text(page):
     llm.engine.step = step_and_write_markup
     with visiting(page, llm, served_model_name=MARKUP) as (gate, _):
         gate.open()
-        send(page, prompt=MARKUP, tokens=2)
+        page.fill("#prompt", MARKUP)
+        page.fill("#tokens", "2")
+        page.press("#prompt", "Control+Enter")
         see(page, ".usage", "tokens")
         see(page, "#status", "idle")
     for selector in ".text", ".asked", "#model":

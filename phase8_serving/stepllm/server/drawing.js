@@ -161,7 +161,7 @@
       .blocks { display: grid; grid-template-columns: repeat(auto-fill, minmax(42px, 1fr)); gap: 3px; }
       .block { height: 48px; border-radius: 5px; overflow: hidden; line-height: 14px; text-align: center; white-space: nowrap; }
       .block > * { display: block; overflow: hidden; text-overflow: ellipsis; }
-      .block small { font-size: 11px; }
+      .block small { color: inherit; font-size: 11px; }
       .block, .swatch { border: 2px solid transparent; }
       .free, [data-state=free] { background: var(--empty); }
       .held, [data-state=held] { border-color: var(--colour); background: color-mix(in srgb, var(--colour) 35%, var(--paper)); }

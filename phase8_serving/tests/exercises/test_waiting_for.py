@@ -1,10 +1,21 @@
 """`Scheduler.waiting_for`."""
 
+from functools import cache
+
 import pytest
 
 from ...stepllm.engine_config import EngineConfig
 from ...stepllm.scheduling.scheduler import Scheduler
-from ..helpers import SEED, make_request, random_ids
+from ..helpers import SEED, exactly, make_llm, random_ids
+
+
+@cache
+def engine():
+    return make_llm(attention_backend="reference").engine  # so that no kernel is compiled
+
+
+def make_request(prompt):
+    return engine().new_request("a", prompt, exactly(16))
 
 
 def after_a_step(lengths, slots=9, blocks=99, budget=99):

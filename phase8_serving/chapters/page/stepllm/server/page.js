@@ -3,7 +3,7 @@
 "use strict";
 const MAX_STREAMS = 4;  // a browser opens six connections to a server: leave two for the picture
 const QUIET = 3000, GIVE_UP = 30000;  // milliseconds with no reply until we say so, and ask again
-const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"];
+const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f5fd0", "#8c6d31"];
 const LACKS = { slot: " for a slot", memory: " for memory", budget: " for room in a step" };
 
 const $ = id => document.getElementById(id);
@@ -171,7 +171,7 @@ const who = ({ id, index }) => mine.get(id)?.[index] ??
   { label: id.slice(-3) + (index ? `/${index}` : ""), colour: "var(--other)" };
 
 function show({ server, generated_tokens, cached_tokens, preemptions }) {
-  $("model").textContent = server.model;  // every time: the server may have been restarted
+  $("model").textContent = server.model;
   if ($("chat").disabled === server.chat) $("chat").checked = server.chat;
   $("chat").disabled = !server.chat;
   $("plain").hidden = server.chat;
@@ -201,6 +201,7 @@ async function watch() {
     report(busy ? "generating" : "idle", false);
   } catch (error) {
     patience.aborted ? silent() : report(error.message, true);
+    $("model").textContent = "";  // whatever answers next may be another server
     // Each refusal is a line in the server's log, so be slow to try the same key again.
     if (error.cause === 401) pause = key === $("key").value ? 5000 : 0;
   }
