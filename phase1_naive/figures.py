@@ -30,7 +30,12 @@ def growth(lengths: Sequence[int], computed: Sequence[int], seconds: Sequence[fl
     left.plot(lengths, computed, "o-", color="C1")
     left.set(ylabel="tokens computed per new token")
     right.plot(lengths, [1000 * s for s in seconds], "o-", color="C0")
+    middle = len(lengths) // 2
+    slope = 1000 * (seconds[middle] - seconds[0]) / (lengths[middle] - lengths[0])
+    label = f"straight on from lengths {lengths[0]} and {lengths[middle]}"
+    right.axline((lengths[0], 1000 * seconds[0]), slope=slope, ls="--", color="0.4", label=label)
     right.set(ylabel="time per new token (ms)")
+    right.legend(loc="upper left")
     for ax in left, right:
         ax.set(xlabel="length so far (tokens)", xlim=(0, None), ylim=(0, None))
     fig.suptitle(
