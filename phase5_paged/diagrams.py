@@ -24,15 +24,8 @@ def block_table(table: list[int], slots: list[int], size: int, blocks: int, posi
     for index, block in enumerate(table):
         for offset in range(size):
             p = index * size + offset
-            used = p < len(slots)
-            cell(
-                ax,
-                offset,
-                index,
-                p if used else "",
-                colours[block] if used else "C7",
-                p == position,
-            )
+            text, colour = (str(p), colours[block]) if p < len(slots) else ("", "C7")
+            cell(ax, offset, index, text, colour, p == position)
         lit = index == position // size
         cell(ax, table_x, index, block, colours[block], lit)
         arrow = {"arrowstyle": "->", "linewidth": 2 if lit else 1}
@@ -55,6 +48,6 @@ def block_table(table: list[int], slots: list[int], size: int, blocks: int, posi
     title = f"Position {position} lies in slot {block} × {size} + {offset} = {slots[position]}"
     ax.set_title(title, size=12)
     figure.set_label(
-        f"A request's {len(slots)} positions are cut into rows of {size}. Its block table, {table}, "
-        f"sends each row to a block of the pool. {title}."
+        f"A request's {len(slots)} positions are cut into rows of {size}. Its block table, "
+        f"{table}, sends each row to a block of the pool. {title}."
     )
