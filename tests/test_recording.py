@@ -111,6 +111,7 @@ def test_a_preempted_request_is_shown_as_paused_until_it_resumes(runs, name):
             elif event["kind"] == "resumed":
                 paused.remove((event["id"], event["index"]))
         assert {(r["id"], r["index"]) for r in frame["waiting"] if r["preempted"]} == paused
+        assert not any(r["preempted"] for r in frame["running"])
     assert len(events(run, "preempted")) == len(events(run, "resumed")) == run.llm.stats.preemptions
     assert run.llm.stats.preemptions
 
