@@ -3,19 +3,20 @@ PYTHON ?= python3
 WORKERS ?= 2
 
 BIN := .venv/bin
+# The book runs no lesson, so its tools get a small environment of their own.
+BOOK := .venv/book
 PHASES := $(sort $(wildcard phase[0-9]*_*))
 NOTEBOOKS := $(sort $(wildcard phase*/lesson.ipynb))
 # One thread for each worker, or they fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
 
-.PHONY: demo setup setup-dev setup-book test test-all test-arm lint notebooks book lab gpu-check
+.PHONY: demo setup setup-dev test test-all test-arm lint notebooks book lab gpu-check
 
 demo: setup
 	$(BIN)/python -m course ladder
 
 setup: .venv/installed
 setup-dev: .venv/installed-dev
-setup-book: .venv/installed-book
 
 .venv/installed: requirements.txt
 	@test -x $(BIN)/pip || { $(PYTHON) scripts/install.py --check && $(PYTHON) -m venv .venv; }
@@ -26,9 +27,9 @@ setup-book: .venv/installed-book
 	$(BIN)/python -m pip install -r requirements-dev.txt
 	@touch $@
 
-.venv/installed-book: requirements-book.txt
-	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -r requirements-book.txt
+$(BOOK)/installed: requirements-book.txt
+	@test -x $(BOOK)/bin/pip || $(PYTHON) -m venv $(BOOK)
+	$(BOOK)/bin/python -m pip install -r requirements-book.txt
 	@touch $@
 
 # Most of a phase's tests are unchanged copies, which `make test` leaves to the last phase.
@@ -59,8 +60,8 @@ notebooks: setup
 	done
 	$(BIN)/jupyter nbconvert --to notebook --coalesce-streams --inplace $(NOTEBOOKS)
 
-book: setup-book
-	$(BIN)/python -m course book
+book: $(BOOK)/installed
+	$(BOOK)/bin/python -m course book
 
 lab: setup
 	$(BIN)/jupyter lab

@@ -15,11 +15,13 @@ from .. import CourseError
 from ..phases import ROOT, refuse_used_folder, write_files
 
 MARK = ".stepllm-book"  # tells an earlier build, which may be replaced, from somebody's own folder
-TOOLS = "sphinx", "myst_nb", "sphinx_book_theme", "latex2mathml", "ziamath"
+TOOLS = "sphinx", "myst_nb", "sphinx_book_theme", "math_core", "ziamath"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "book", help="the site's folder")
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "build" / "book", help="the site's folder"
+    )
     parser.add_argument("--root", type=Path, default=ROOT, help="the folder that holds the phases")
 
 

@@ -5,19 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from bs4 import BeautifulSoup
+from bs4 import BeautifulSoup, SoupStrainer
+
+REFERRING = ["a", "link", "script", "img", "iframe"]
 
 
 def find_faults(site: Path) -> Iterator[str]:
-    pages = {
-        path.resolve(): BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser")
+    texts = {
+        path.resolve(): path.read_text(encoding="utf-8")
         for path in sorted(site.rglob("*.html"))
         if "_static" not in path.relative_to(site).parts
     }
-    anchors = {path: {tag["id"] for tag in page(id=True)} for path, page in pages.items()}
-    for path, page in pages.items():
+    anchors = {path: set(re.findall(r'\sid="([^"]*)"', text)) for path, text in texts.items()}
+    for path, text in texts.items():
+        page = BeautifulSoup(text, "html.parser", parse_only=SoupStrainer(REFERRING))
         name = path.relative_to(site.resolve()).as_posix()
-        for tag in page(["a", "link", "script", "img", "iframe"]):
+        for tag in page(REFERRING):
             address = str(tag.get("href") or tag.get("src") or "")
             url = urlsplit(address)
             target = (path.parent / unquote(url.path)).resolve() if url.path else path
@@ -31,6 +34,3 @@ def find_faults(site: Path) -> Iterator[str]:
         for image in page("img"):
             if str(image.get("alt", "")) in ("", image.get("src")):  # Sphinx's default is its path
                 yield f"{name} has a picture with no alt text"
-        for formula in page("math"):
-            if command := re.search(r"\\\w+", formula.get_text()):
-                yield f"{name} has maths with {command[0]}, which cannot be rendered"

@@ -6,24 +6,18 @@ from .. import CourseError
 from ..changes import ChangedFile, count_lines
 from ..steps import Step
 
-ROWS = {
-    "Ways in": ["llm.py", "cli/", "server/", "bench/"],
-    "The step": ["engine.py", "overlap.py"],
+WAYS_IN = ["llm.py", "cli/", "server/", "bench/"]
+LOOP = ["engine.py", "overlap.py"]
+STAGES = {
     "1. Schedule": ["scheduling/", "structured/"],
     "2. Run": [
-        "runner.py",
-        "speculation/",
-        "tensor_parallel/",
-        "execution/",
-        "model/",
-        "kernels/",
-        "quantization/",
-        "sampling/",
+        *["runner.py", "model/", "sampling/", "kernels/", "execution/"],
+        *["speculation/", "quantization/", "tensor_parallel/"],
     ],
     "3. Update": ["text/", "outputs.py"],
-    "Set-up": ["loading/", "engine_config.py", "sampling_params.py", "common/"],
 }
-PARTS = [part for parts in ROWS.values() for part in parts]
+SET_UP = ["loading/", "engine_config.py", "sampling_params.py", "common/"]
+PARTS = [*WAYS_IN, *LOOP, *(part for parts in STAGES.values() for part in parts), *SET_UP]
 NOT_DRAWN = {"__init__.py", "__main__.py", "moved.py", "py.typed", "tiny/", "tiny-draft/"}
 
 
@@ -47,11 +41,18 @@ def draw_engine(step: Step, changes: list[ChangedFile]) -> str:
             return f'<span class="lit">{part} <b>+{added[part]}</b></span>'
         return f'<span class="{"built" if part in built else "later"}">{part}</span>'
 
-    rows = [f"<p>{name}</p><div>{''.join(map(box, parts))}</div>" for name, parts in ROWS.items()]
+    def group(name: str, parts: list[str]) -> str:
+        return f'<div class="group"><b>{name}</b>{"".join(map(box, parts))}</div>'
+
+    stages = "<i></i>".join(group(name, parts) for name, parts in STAGES.items())  # arrows between
+    loop = f'{group("↻ Every step", LOOP)}<div class="stages">{stages}</div>'
     lit = ", ".join(f"{lines} to {part}" for part, lines in added.items())
-    alt = f"The engine's parts, in the order of a step. This chapter adds lines: {lit}."
+    alt = (
+        f"The engine, whose every step schedules, runs and updates. This chapter adds lines: {lit}."
+    )
     return (
-        f'<figure class="engine"><div role="img" aria-label="{alt}">{"".join(rows)}</div>'
+        f'<figure class="engine"><div role="img" aria-label="{alt}">{group("Ways in", WAYS_IN)}'
+        f'<i></i><div class="loop">{loop}</div>{group("Set-up", SET_UP)}</div>'
         "<figcaption>The engine after this chapter. Lit parts change, and gain that many lines. "
         "Dashed parts come later.</figcaption></figure>"
     )

@@ -40,7 +40,10 @@ def read_lesson(phase: Phase) -> Lesson:
     if all(not cell.get("outputs") for cell in saved):
         raise CourseError(f"{where} was saved without its outputs: run `make notebooks`")
     opening, *sections = cut([cell | {"source": "".join(cell["source"])} for cell in saved])
-    names, titles = [chapter.name for chapter in read_chapters(phase)], list(map(title_of, sections))
+    names, titles = (
+        [chapter.name for chapter in read_chapters(phase)],
+        list(map(title_of, sections)),
+    )
     if titles[len(names) : len(names) + 1] != [CLOSING]:
         raise CourseError(
             f"{where} needs a `## ` section for each of its {len(names)} chapters, and then "
@@ -102,6 +105,8 @@ def with_outputs_for_the_book(cell: Cell) -> Cell:
         alts.append(output.get("metadata", {}).get("image/png", {}).get("alt"))
         outputs.append(output)
     alt = " ".join(filter(None, alts))
-    metadata = {"mystnb": {"image": {"alt": alt}}} if alt else {}
+    metadata: dict[str, Any] = {"mystnb": {"image": {"alt": alt}}} if alt else {}
+    if re.fullmatch(r"source\([\w\s.,]*\)", cell["source"]):  # its output says it all
+        metadata["tags"] = ["remove-input"]
     plain = {key: value for key, value in cell.items() if key != "id"}
     return plain | {"outputs": outputs, "metadata": metadata}

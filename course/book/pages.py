@@ -94,7 +94,9 @@ def exercise_section(phase: Phase, exercises: list[Exercise]) -> str:
     for exercise in exercises:
         targets = ", ".join(f"`{target}`" for target in exercise.targets)
         parts += [f"### {exercise.title}", exercise.goal]
-        parts.append(f"Write {targets}. {exercise.points} points, about {exercise.minutes} minutes.")
+        parts.append(
+            f"Write {targets}. {exercise.points} points, about {exercise.minutes} minutes."
+        )
         parts += [fold(f"Hint {number}", hint) for number, hint in enumerate(exercise.hints, 1)]
     return "\n\n".join(parts)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from docutils import nodes
-from latex2mathml.converter import convert
+from math_core import LatexError, LatexToMathML
 from sphinx.application import Sphinx
+from sphinx.util import logging
 from sphinx.util.docutils import docutils_namespace, patch_docutils
 
 from ..phases import all_phases
@@ -77,8 +78,10 @@ def setup(app: Sphinx) -> None:
 
 
 def write_maths(writer: Any, node: nodes.Element) -> None:
-    if isinstance(node, nodes.math_block):
-        writer.body.append(f'<div class="math">{convert(node.astext(), display="block")}</div>')
-    else:
-        writer.body.append(convert(node.astext()))
+    alone = isinstance(node, nodes.math_block)
+    try:
+        maths = LatexToMathML().convert_with_local_state(node.astext(), displaystyle=alone)
+        writer.body.append(f'<div class="math">{maths}</div>' if alone else maths)
+    except LatexError as error:
+        logging.getLogger(__name__).warning("%s", error, location=node)
     raise nodes.SkipNode
