@@ -222,8 +222,8 @@ def test_an_answer_that_is_cut_off_names_the_limit(page, limit, note):
             send(page, prompt=PROMPT, copies=1, tokens=tokens)
             page.wait_for_selector(".sent button", state="detached")
             assert page.locator(".note").first.text_content() == expected
-        llm.engine.eos_token_ids |= set(range(llm.engine.model_config.vocab_size))
-        send(page)
+        page.uncheck("#chat")
+        send(page, prompt="They ate berries and told stories all night. The end.")
         see(page, ".sent:first-child .note", "^finished$")
 
 
