@@ -31,8 +31,8 @@ def panels(numbered: np.ndarray, packed: np.ndarray) -> None:
 
     ax.text(-2, -0.9, "In the checkpoint: one output after another", size=12, weight="bold")
     ax.text(-0.2, 0, "byte 0", ha="right", va="center", size=11)
-    for x, number in enumerate(numbered.ravel()[:9]):
-        weight(x, 0, number)
+    for place, number in enumerate(numbered.ravel()[:9]):
+        weight(place, 0, number)
     ax.text(9.5, 0, "…", **MIDDLE)
     columns = {0: 0, 1: 2.2, 2: 4.4, -1: 7.6}  # the pairs that are drawn, and where
     for p, panel in enumerate(pairs):
@@ -104,10 +104,10 @@ def overlap(runs: dict[str, list[Call]], steps: range) -> None:
         spans = {(name, step): (1e3 * (a - zero), 1e3 * (b - zero)) for name, step, a, b in calls}
         for step in steps:
             colour = f"C{step - steps[0]}"
-            for y, name in enumerate(rows):
+            for row, name in enumerate(rows):
                 start, end = spans[name, step]
-                ax.barh(y, end - start, 0.7, start, color=colour, ec=colour)
-                ax.annotate(str(step), (end, y), (3, -4), textcoords="offset points", size=11)
+                ax.barh(row, end - start, 0.7, start, color=colour, ec=colour)
+                ax.annotate(str(step), (end, row), (3, -4), textcoords="offset points", size=11)
             launched, read = spans["launch", step][0], spans["read", step][0]
             y = len(rows) + 0.3 + (step - steps[0]) % 2 * 0.9
             ax.barh(y, read - launched, 0.8, launched, color=(colour, 0.35), ec=colour)

@@ -55,12 +55,12 @@ def roofline(bandwidth: float, peak: float, kernels: dict[str, Points]) -> None:
     ridge = peak / bandwidth
     x = np.array([0.35, ridge, 300])
     ax.plot(x, np.minimum(peak, bandwidth * x) / 1e9, "k", label="roof: bandwidth, then peak")
-    styles = ("C1", "s-"), ("C0", "o-"), ("C2", "D")
-    for (name, points), (colour, style) in zip(kernels.items(), styles, strict=False):
+    styles = ("C1", "s-", (4, -12)), ("C0", "o-", (4, -12)), ("C2", "D", (-4, 7))
+    for (name, points), (colour, style, shift) in zip(kernels.items(), styles, strict=False):
         intensity, rate = np.array(list(points.values())).T
         ax.plot(intensity, rate / 1e9, style, color=colour, label=name)
         for label, at in zip(points, zip(intensity, rate / 1e9, strict=True), strict=True):
-            ax.annotate(label, at, (4, -12), textcoords="offset points", c=colour)
+            ax.annotate(label, at, shift, textcoords="offset points", c=colour)
     ax.set(xscale="log", yscale="log", xlabel="arithmetic intensity (FLOPs per byte)")
     ax.set(ylabel="GFLOP/s", title=f"Below {ridge:.0f} FLOPs per byte, memory sets the limit")
     ax.margins(y=0.12)
