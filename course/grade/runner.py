@@ -20,6 +20,7 @@ from ..phases import write_files
 from . import child
 
 FILE_TIME = 1_700_000_000
+LATER_PHASES = "numba", "fastapi", "openai"  # worth importing ahead only if that is done once
 IMPORT_SECONDS = 600  # for loading the libraries, which is not counted against the student
 WAIT_FACTOR = (
     4  # the limit is on CPU time, which a busy machine does not inflate; this is for hangs
@@ -81,7 +82,7 @@ class Runner:
         # Triton chooses its interpreter when it is imported, which a forked process has behind it.
         if self.fork and not interpreted:
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload([f"{__package__}.warm", child.__name__])
+            context.set_forkserver_preload([f"{__package__}.warm", *LATER_PHASES, child.__name__])
             process = context.Process(target=child.main, args=arguments)
         else:
             process = multiprocessing.get_context("spawn").Process(
