@@ -14,6 +14,7 @@ from ..phases import Phase
 Cell = dict[str, Any]
 TRACE = "application/vnd.stepllm.trace+json"  # a recorded run, which a lesson saves beside a still
 CLOSING = "Check yourself"
+SHOWS_CODE = re.compile(r"source\([\w\s.,]*\)|(excerpt\(.*\)\n?)+")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,9 @@ def promoted(cells: list[Cell]) -> list[Cell]:
 
 
 def folded(cell: Cell) -> Cell:
+    """A long cell is imports. A short one holds a setting that the text speaks of."""
+    if cell["source"].count("\n") < 8:
+        return cell
     return cell | {"metadata": cell["metadata"] | {"tags": ["hide-input"]}}
 
 
@@ -106,7 +110,7 @@ def with_outputs_for_the_book(cell: Cell) -> Cell:
         outputs.append(output)
     alt = " ".join(filter(None, alts))
     metadata: dict[str, Any] = {"mystnb": {"image": {"alt": alt}}} if alt else {}
-    if re.fullmatch(r"source\([\w\s.,]*\)", cell["source"]):  # its output says it all
+    if SHOWS_CODE.fullmatch(cell["source"]):  # its output says it all
         metadata["tags"] = ["remove-input"]
     plain = {key: value for key, value in cell.items() if key != "id"}
     return plain | {"outputs": outputs, "metadata": metadata}
