@@ -37,6 +37,13 @@ def test_every_saved_figure_has_alt_text(phase):
     assert figures and all(len(f["metadata"]["image/png"]["alt"]) > 20 for f in figures)
 
 
+@each_phase
+def test_an_opening_page_folds_its_imports_and_shows_its_settings(phase):
+    opening = read_lesson(phase).opening
+    [folded] = [cell["source"] for cell in opening if cell["metadata"].get("tags")]
+    assert "import " in folded and "\nMODEL = " not in folded
+
+
 def test_the_chapters_about_scheduling_have_a_player():
     for number in 4, 5, 7:
         for name, cells in read_lesson(find_phase(number)).chapters.items():
