@@ -93,7 +93,7 @@ def promoted(cells: list[Cell]) -> list[Cell]:
 
 def folded(cell: Cell) -> Cell:
     """A long cell is imports. A short one holds a setting that the text speaks of."""
-    if cell["source"].count("\n") < 8:
+    if cell["cell_type"] != "code" or cell["source"].count("\n") < 8:
         return cell
     return cell | {"metadata": cell["metadata"] | {"tags": ["hide-input"]}}
 
