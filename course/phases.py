@@ -9,6 +9,7 @@ from pathlib import Path
 from . import CourseError
 
 ROOT = Path(__file__).resolve().parent.parent
+ELECTIVES = "electives"  # a folder in the form of a phase, which follows the last
 
 
 @dataclass(frozen=True, order=True)
@@ -19,6 +20,11 @@ class Phase:
     @property
     def name(self) -> str:
         return self.path.name
+
+    @property
+    def key(self) -> str:
+        """What the commands call it: "4", or "electives"."""
+        return ELECTIVES if self.name == ELECTIVES else str(self.number)
 
     @property
     def engine(self) -> Path:
@@ -36,19 +42,22 @@ class Phase:
 
 
 def all_phases(root: Path = ROOT) -> list[Phase]:
-    """Every phase of the course, in order."""
-    return sorted(
+    """Every phase of the course, in order, and then the electives."""
+    phases = sorted(
         Phase(int(match[1]), path)
         for path in root.resolve().iterdir()
         if (match := re.fullmatch(r"phase(\d+)_\w+", path.name)) and (path / "stepllm").is_dir()
     )
+    if phases and (root / ELECTIVES / "stepllm").is_dir():
+        phases.append(Phase(phases[-1].number + 1, root.resolve() / ELECTIVES))
+    return phases
 
 
 def find_phase(key: int | str, root: Path = ROOT) -> Phase:
     """The phase called `4` or `phase4_scheduler`."""
     phases = all_phases(root)
     for phase in phases:
-        if Path(str(key)).name in (str(phase.number), phase.name):
+        if Path(str(key)).name in (phase.key, phase.name):
             return phase
     if not phases:
         raise CourseError(f"there are no phase folders in {root}")

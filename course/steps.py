@@ -22,7 +22,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return f"{self.phase.number}-{self.chapter.name}"
+        return f"{self.phase.key}-{self.chapter.name}"
 
     @property
     def is_last(self) -> bool:

@@ -4,7 +4,7 @@ from .llm import LLM
 from .loading.hub import TINY
 from .loading.loader import load_model
 from .outputs import CompletionOutput, RequestOutput
-from .sampling_params import SamplingParams, StructuredOutputsParams
+from .sampling_params import SamplingParams
 from .scheduling.request import Logprob
 from .text.tokenizer import Tokenizer
 
@@ -15,7 +15,6 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
-    "StructuredOutputsParams",
     "Tokenizer",
     "load_model",
 ]

@@ -4,7 +4,6 @@ The batch is made up afresh for every step (continuous batching). A request leav
 done, and one that arrives between two steps can take part in the next.
 """
 
-import random
 import secrets
 import threading
 import time
@@ -18,19 +17,18 @@ from .common.process import refuse_forked_process
 from .engine_config import EngineConfig
 from .loading.hub import find_model
 from .model.model_config import read_config, read_sampling_defaults
-from .outputs import CompletionOutput, RequestOutput, spell_out
+from .outputs import CompletionOutput, RequestOutput
 from .overlap import Overlap
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores, new_detokenizer
+from .scheduling.request import Request, Sample, Scores
 from .scheduling.scheduler import Scheduler
 from .scheduling.stats import Stats, StepTrace
-from .structured.compiler import Compiler
-from .text.chat_tokenizer import ChatTokenizer
-from .text.markup import Markup
-from .text.prompts import Prompt, check_room, encode_prompt, salt_of, unwrap
-from .text.spelling import Spelling
+from .text.chat import ChatTemplate
+from .text.detokenizer import Detokenizer
+from .text.prompts import Prompt, check_room, encode_prompt
+from .text.tokenizer import Tokenizer
 
 
 class Engine:
@@ -39,13 +37,9 @@ class Engine:
         need_weights = config.load_format != "dummy"
         folder = find_model(config.model, need_weights, config.revision)
         self.config = config
-        self.tokenizer = ChatTokenizer.load(folder)
-        self.chat_template = self.tokenizer.template
-        self.spelling = Spelling(self.tokenizer)
-        self.seeds: random.Random | None = None  # if set, it seeds the requests that have no seed
+        self.tokenizer = Tokenizer.load(folder)
+        self.chat_template = ChatTemplate(folder, self.tokenizer.named_tokens)
         self.model_config = read_config(folder)
-        self.eos_token_ids = self.model_config.eos_token_ids | self.tokenizer.eos_token_ids
-        self.compiler = Compiler(self.spelling, self.model_config.vocab_size, self.eos_token_ids)
         self.sampling_defaults = read_sampling_defaults(folder)
         self.max_model_len = config.length_limit(self.model_config.max_positions)
         self.runner = Runner(config, folder)
@@ -64,52 +58,34 @@ class Engine:
                 stacklevel=3,
             )
 
-    def new_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, markup: Markup | None = None
-    ) -> Request:
+    def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         """Check a prompt and work out when its answer must end."""
         refuse_forked_process()
         self._check_unused(request_id)
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, got {params!r}")
-        params = params.checked_copy()
-        if params.seed is None and self.seeds:
-            params.seed = self.seeds.getrandbits(64)
-        vocab_size = self.model_config.vocab_size
-        check_int("logprobs", params.logprobs or 0, 0, vocab_size)
-        check_int("prompt_logprobs", params.prompt_logprobs or 0, 0, vocab_size)
-        check_int("logit_bias: a token id", max(params.logit_bias or [0]), 0, vocab_size - 1)
-        cache_salt = salt_of(prompt)
-        text, prompt = unwrap(prompt)
-        token_ids = encode_prompt(prompt, self.tokenizer, vocab_size)
+        check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
+        check_int("prompt_logprobs", params.prompt_logprobs or 0, 0, self.model_config.vocab_size)
+        token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
         check_room(len(token_ids), "max_model_len", self.max_model_len)
         check_room(len(token_ids), "max_kv_tokens", self.scheduler.kv.capacity)
         # Within this limit a request always fits once it has the cache to itself.
         limit = min(self.max_model_len, self.scheduler.kv.capacity)
         stop_token_ids = frozenset(params.stop_token_ids or ())
-        wanted = params.structured_outputs
-        constraint = None
-        if wanted:
-            markup = markup or Markup()  # to a mask the tags are text, so they must be shown
-            constraint = self.compiler.constraint(wanted, markup.stage)
-        if constraint or not params.ignore_eos:
-            stop_token_ids |= self.eos_token_ids
-        stop_token_ids = frozenset(int(i) for i in stop_token_ids if i < vocab_size)  # with a logit
+        if not params.ignore_eos:
+            stop_token_ids |= self.model_config.eos_token_ids | self.tokenizer.eos_token_ids
         request, *forks = [
             Request(
                 request_id=request_id,
                 params=params,
-                prompt=text,
+                prompt=prompt if isinstance(prompt, str) else None,
                 prompt_token_ids=token_ids,
                 token_ids=list(token_ids),
                 stop_token_ids=stop_token_ids,
                 max_length=min(limit, len(token_ids) + (params.max_tokens or limit)),
                 seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
-                detokenizer=new_detokenizer(self.tokenizer, token_ids, params, markup),
-                markup=markup,
+                detokenizer=Detokenizer(self.tokenizer, token_ids, params.stop or ()),
                 index=index,
-                cache_salt=cache_salt,
-                constraint=constraint.fork() if constraint else None,
             )
             for index in range(params.n)
         ]
@@ -141,12 +117,6 @@ class Engine:
 
     def has_unfinished_requests(self) -> bool:
         return bool(self.requests)
-
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached block. Return False, and do nothing, if a request is unfinished."""
-        if not self.requests:
-            self.scheduler.restart([])
-        return not self.requests
 
     def close(self) -> None:
         """Drop all requests, free the model and the cache, and stop any worker processes."""
@@ -224,11 +194,8 @@ class Engine:
         gained = []
         for request, result in results:
             if isinstance(result, Scores):
-                for candidates in result.logprobs:
-                    spell_out(candidates, self.spelling)
                 request.prompt_logprobs += result.logprobs
             elif request.finish_reason is None:  # its scoring or an earlier draft may have ended it
-                spell_out(result.logprobs, self.spelling)
                 request.append(result)
                 gained.append(request)
         return gained
@@ -311,9 +278,7 @@ class Engine:
     def _completion(self, request: Request) -> CompletionOutput:
         text, token_ids = request.detokenizer.text, request.output_token_ids
         logprobs = None if request.params.logprobs is None else list(request.logprobs)
-        return CompletionOutput(
-            text, token_ids, request.finish_reason, logprobs, request.index, request.stop_reason
-        )
+        return CompletionOutput(text, token_ids, request.finish_reason, logprobs, request.index)
 
 
 def unfinished(samples: list[Request]) -> list[Request]:

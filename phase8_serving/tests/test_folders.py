@@ -244,8 +244,6 @@ def test_templates_render_as_in_transformers(tmp_path):
         if (expected := attempt(theirs, chat, tokenize=False, **options)) is None:
             with pytest.raises(ValueError, match="template"):
                 ours(chat, options)
-        elif "tools" in options and '"name"' not in expected:  # we tell the model of them anyway
-            assert '"name": "é"' in ours(chat, options), folder
         else:
             assert ours(chat, options) == expected, folder
             compared += 1

@@ -44,20 +44,16 @@ class EngineDriver:
 
     def _drive(self, jobs: list[Job], params: SamplingParams, load: Load) -> list[Timing]:
         engine, slots = self.engine, load.concurrency or len(jobs)
-        unsent = deque(zip(load.arrivals(len(jobs)), jobs, strict=True))
+        unsent = deque(jobs)
         timings: list[Timing] = []
         start = time.perf_counter()
         while unsent or engine.requests:
-            if not engine.requests:
-                time.sleep(max(0, start + unsent[0][0] - time.perf_counter()))
             now = time.perf_counter() - start
-            while unsent and unsent[0][0] <= now and len(engine.requests) < slots:
-                due, job = unsent.popleft()
+            while unsent and len(engine.requests) < slots:
+                job = unsent.popleft()
                 own = replace(params, max_tokens=job.max_tokens)
                 engine.add_request(str(len(timings)), job.prompt_token_ids, own)
-                # A request that fell due in the middle of a step has been waiting since then.
-                sent = now if load.concurrency else due
-                timings.append(Timing(len(job.prompt_token_ids), job.max_tokens, sent))
+                timings.append(Timing(len(job.prompt_token_ids), job.max_tokens, now))
             results = engine.step()
             now = time.perf_counter() - start
             for result in results:

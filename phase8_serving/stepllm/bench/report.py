@@ -44,15 +44,14 @@ class Timing:
     chunk_times: list[float] = field(default_factory=list)  # when each piece of the answer came
     finished: float = 0.0
     output_tokens: int = 0  # as the engine counted them: a piece may hold several
-    cached_tokens: int | None = None
-    error: str | None = None
+    cached_tokens: int = 0
 
     @property
     def failure(self) -> str | None:
         """An answer that ends early has skipped work, and must not pass for a fast one."""
-        if self.error is None and self.output_tokens < self.max_tokens:
-            return "the answer was too short: the context is full, or ignore_eos was not obeyed"
-        return self.error
+        if self.output_tokens < self.max_tokens:
+            return "the answer was too short"
+        return None
 
 
 @dataclass
@@ -63,7 +62,7 @@ class Run:
     load: Load
     seed: int
     timings: list[Timing]
-    kv_utilization: float | None = None  # these two are known only in process
+    kv_utilization: float | None = None
     preemptions: int | None = None
 
     @property
@@ -85,10 +84,10 @@ class Run:
 
     @property
     def cache_hit_rate(self) -> float | None:
-        """The share of prompt tokens that came from the prefix cache, if the engine says."""
-        known = [timing for timing in self.completed if timing.cached_tokens is not None]
-        hits = sum(timing.cached_tokens or 0 for timing in known)
-        return hits / sum(timing.prompt_tokens for timing in known) if known else None
+        """The share of prompt tokens that came from the prefix cache."""
+        done = self.completed
+        hits = sum(timing.cached_tokens for timing in done)
+        return hits / sum(timing.prompt_tokens for timing in done) if done else None
 
     def latencies(self) -> dict[str, list[float]]:
         """Every measurement, in seconds: one per gap for "itl", one per request for the others."""

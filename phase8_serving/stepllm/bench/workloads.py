@@ -4,7 +4,6 @@ Prompts are random token ids and answers have a set length, so every engine does
 whatever its model would have liked to say.
 """
 
-import itertools
 import random
 from dataclasses import dataclass
 
@@ -66,35 +65,19 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Load:
-    """With neither field set, every request is sent at once.
+    """With no concurrency, every request is sent at once.
 
     A fixed concurrency is a closed loop: each client waits for its answer before it asks again, so
-    a slow server is sent less. A rate is an open loop, like real traffic: requests keep coming, and
-    past the server's capacity the queue grows without end.
+    a slow server is sent less.
     """
 
     concurrency: int | None = None
-    rate: float | None = None  # requests per second, on average
 
     def __post_init__(self) -> None:
-        if self.concurrency is not None and self.rate is not None:
-            raise ValueError("a load has a concurrency or a rate, not both")
         if self.concurrency is not None:
             check_int("concurrency", self.concurrency, 1)
-        if self.rate is not None:
-            check_number("rate", self.rate, 1e-3, 1e6)
-
-    def arrivals(self, count: int) -> list[float]:
-        """When each request is due, in seconds. Exponential gaps make a Poisson process."""
-        if self.rate is None:
-            return [0.0] * count
-        rng = random.Random(0)
-        gaps = (rng.expovariate(self.rate) for _ in range(count - 1))
-        return list(itertools.accumulate(gaps, initial=0.0))
 
     def __str__(self) -> str:
-        if self.rate is not None:
-            return f"{self.rate:g} req/s"
         return "all at once" if self.concurrency is None else f"{self.concurrency} at a time"
 
 

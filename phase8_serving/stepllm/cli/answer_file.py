@@ -89,9 +89,7 @@ class AnswerFile:
 
 
 def same(first: Any, second: Any) -> bool:
-    """Once both are JSON, in which every key is a string."""
-    texts = {json.dumps(json.loads(json.dumps(value)), sort_keys=True) for value in (first, second)}
-    return len(texts) == 1
+    return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
 def was_cut(line: bytes) -> bool:

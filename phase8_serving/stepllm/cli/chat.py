@@ -5,17 +5,21 @@ what makes that cheap.
 """
 
 import argparse
+import json
 import sys
 from contextlib import suppress
+from typing import Any
 
+from ..sampling_params import SamplingParams
 from ..text.chat import Message
-from .options import add_sampling_flags, json_object, open_llm, sampling_params
+from .options import add_flags, open_llm, sampling_params
 from .terminal import note, stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_template_flags(parser)
-    add_sampling_flags(parser, max_tokens=None, skip=["n", "logprobs", "prompt_logprobs"])
+    skip = ["n", "logprobs", "prompt_logprobs"]
+    add_flags(parser, "sampling", SamplingParams, skip, {"max_tokens": None})
 
 
 def add_template_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +30,13 @@ def add_template_flags(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="""variables for the chat template, such as '{"enable_thinking": false}'""",
     )
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
 
 
 def opening(args: argparse.Namespace) -> list[Message]:

@@ -20,8 +20,7 @@ from ..sampling_params import SamplingParams
 from ..scheduling.request import Request
 from .answer_file import AnswerFile, claim
 from .chat import add_template_flags, opening
-from .formats import add_format_flags, format_of
-from .options import add_sampling_flags, flag, open_llm, sampling_params
+from .options import add_flags, flag, open_llm, sampling_params
 from .prompt_file import Entry, read_prompts
 from .record import HONOURED, sampling_fields, template_options
 from .terminal import note, show, stream
@@ -40,12 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="FILE", help="save them as JSON Lines; run again to resume")
     add("--chat", action="store_true", help="answer each prompt as a user's message")
     add_template_flags(parser)
-    add_sampling_flags(parser, max_tokens=256)
-    add_format_flags(parser)
+    add_flags(parser, "sampling", SamplingParams, defaults={"max_tokens": 256})
 
 
 def run(args: argparse.Namespace) -> None:
-    args.structured_outputs = format_of(args)
     check_logprobs(sampling_params(args), args)  # a wrong flag should not wait for the model
     if args.input is None:
         entries = [Entry("--prompt", {"prompt": prompt}) for prompt in args.prompt]
@@ -85,7 +82,7 @@ def to_request(
         if messages is not None:
             prompt = llm.encode_chat([*opening(args), *messages], options)
         elif options:
-            raise ValueError(f"{next(iter(options))!r} goes to the chat template: it needs --chat")
+            raise ValueError("--chat-template-kwargs needs --chat")
         assert prompt is not None  # the reader accepts no entry that has neither
         return llm.engine.new_request(request_id, prompt, params)
     except ValueError as error:

@@ -7,9 +7,7 @@ not given is left out, and the dataclass's own default applies.
 import argparse
 import ast
 import inspect
-import json
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -29,27 +27,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="a folder, or a name on the Hugging Face hub (default: tiny, the bundled model)",
     )
     add_flags(parser, "engine", EngineConfig, skip=["model"])
-
-
-def add_sampling_flags(
-    parser: argparse.ArgumentParser, max_tokens: int | None, skip: Collection[str] = ()
-) -> None:
-    by_hand = "logit_bias", "structured_outputs"
-    add_flags(parser, "sampling", SamplingParams, [*skip, *by_hand], {"max_tokens": max_tokens})
-    parser.add_argument(
-        "--logit-bias",
-        type=json_object,
-        default=argparse.SUPPRESS,
-        metavar="JSON",
-        help="""what to add to the logits of some token ids, such as '{"42": -100}'""",
-    )
-
-
-def json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
 
 
 def add_flags(

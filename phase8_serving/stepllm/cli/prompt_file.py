@@ -33,20 +33,17 @@ def read_prompts(name: str, form: str = "auto", encoding: str | None = None) -> 
             f"{name} is a table: save its prompts as text, one per line, or as JSON Lines "
             "(or pass --input-format text to take each line as it is)"
         )
-    text, name = read_text(name, encoding), "standard input" if name == "-" else name
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror}") from None
+    name = "standard input" if name == "-" else name
+    text = decode(data, name, encoding)
     is_json = suffix in JSON_SUFFIXES or LOOKS_LIKE_JSON.match(text)
     read = json_entries if form == "json" or (form == "auto" and is_json) else text_entries
     if entries := list(read(text, name)):
         return entries
     raise ValueError(f"{name} has no prompts")
-
-
-def read_text(name: str, encoding: str | None = None) -> str:
-    try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {name}: {error.strerror}") from None
-    return decode(data, "standard input" if name == "-" else name, encoding)
 
 
 def decode(data: bytes, name: str, encoding: str | None) -> str:

@@ -11,19 +11,18 @@ from typing import Any
 
 from ..common.checks import check_int
 from ..common.settings import whole
-from ..sampling_params import SamplingParams, StructuredOutputsParams
-from ..text.chat import template_variables
+from ..sampling_params import SamplingParams
 
 SAMPLING = {field.name for field in fields(SamplingParams)}
-FORMATS = {"response_format", "structured_outputs"}
-TEMPLATE = "add_generation_prompt", "continue_final_message", "reasoning_effort"
-HONOURED = SAMPLING | {"prompt", "messages", *TEMPLATE}
-HONOURED |= {"max_completion_tokens", "top_logprobs", "chat_template_kwargs"} | FORMATS
+HONOURED = SAMPLING | {"prompt", "messages"}
+HONOURED |= {"max_completion_tokens", "top_logprobs", "chat_template_kwargs"}
+HONOURED |= {"reasoning_effort"}
 # Fields that OpenAI's API or vLLM's has or once had, besides those with listed neutral values.
 UNSUPPORTED = {"audio", "max_output_tokens", "max_new_tokens", "web_search_options", "bad_words"}
-UNSUPPORTED |= {"guided_json", "guided_regex", "guided_choice"}
+UNSUPPORTED |= {"structured_outputs", "guided_json", "guided_regex", "guided_choice"}
 UNSUPPORTED |= {"guided_grammar", "allowed_token_ids", "use_beam_search"}
-UNSUPPORTED |= {"chat_template", "truncate_prompt_tokens", "add_special_tokens"}
+UNSUPPORTED |= {"add_generation_prompt", "continue_final_message", "chat_template"}
+UNSUPPORTED |= {"include_stop_str_in_output", "truncate_prompt_tokens", "add_special_tokens"}
 
 
 def sampling_fields(record: dict[str, Any]) -> dict[str, Any]:
@@ -43,28 +42,18 @@ def sampling_fields(record: dict[str, Any]) -> dict[str, Any]:
         values["logprobs"] = None
     if isinstance(values.get("stop_token_ids"), list):
         values["stop_token_ids"] = list(map(whole, values["stop_token_ids"]))
-    if asked := {name: values[name] for name in FORMATS & values.keys()}:
-        values["structured_outputs"] = format_in(asked)
     return {name: value for name, value in values.items() if name in SAMPLING}
-
-
-def format_in(asked: dict[str, Any]) -> StructuredOutputsParams | None:
-    from ..server.errors import ApiError  # loads the web stack
-    from ..server.formats import FormatFields
-
-    try:
-        return FormatFields.model_validate(asked).format()
-    except ApiError as error:
-        raise ValueError(str(error)) from None
 
 
 def template_options(record: dict[str, Any]) -> dict[str, Any]:
     options = record.get("chat_template_kwargs") or {}
     if not isinstance(options, dict):
         raise ValueError(f"chat_template_kwargs must be an object, got {reprlib.repr(options)}")
-    if (effort := record.get("reasoning_effort")) not in ("none", None):
+    if (effort := record.get("reasoning_effort")) == "none":
+        options = {"enable_thinking": False} | options
+    elif effort is not None:
         raise ValueError(f"reasoning_effort can only be 'none', got {reprlib.repr(effort)}")
-    return template_variables(options, **{name: record.get(name) for name in TEMPLATE})
+    return options
 
 
 def refuse_unsupported(others: dict[str, Any]) -> None:
@@ -72,7 +61,7 @@ def refuse_unsupported(others: dict[str, Any]) -> None:
         from ..server.protocol import ChatRequest, CompletionRequest  # loads the web stack
 
         neutral = dict.fromkeys(UNSUPPORTED, list[Any]()) | ChatRequest.NEUTRAL
-        neutral |= CompletionRequest.NEUTRAL | {"tools": [[]], "tool_choice": ["none", "auto"]}
+        neutral |= CompletionRequest.NEUTRAL
         for name, value in others.items():
             if name in neutral and value not in neutral[name]:
                 raise ValueError(f"{name!r} is not supported, got {reprlib.repr(value)}")

@@ -4,11 +4,10 @@ import argparse
 import os
 
 from ..common.checks import check_int
-from ..text.thoughts import PARSER_NAMES
 from .options import open_llm
 
 SERVER_FLAGS = ["host", "port", "api_key", "served_model_name", "max_body_bytes", "max_queue"]
-SERVER_FLAGS += ["allowed_hosts", "allowed_origins", "reasoning_parser"]
+SERVER_FLAGS += ["allowed_hosts"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,28 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="answer to this name as well as to localhost, or * for any; may be repeated",
     )
-    add(
-        "--allowed-origins",
-        action="append",
-        metavar="ORIGIN",
-        help="let web pages of this origin, or * for any, call the server; may be repeated",
-    )
-    add(
-        "--reasoning-parser",
-        choices=PARSER_NAMES,
-        help="look for <think> text even if the model's template never mentions it",
-    )
 
 
 def run(args: argparse.Namespace) -> None:
     from ..server import serve  # only this command needs the web stack
-    from ..server.cors import checked_origins
     from ..server.hosts import checked_hosts
 
     options = {name: value for name in SERVER_FLAGS if (value := getattr(args, name)) is not None}
     check_int("--port", options.get("port", 0), 0, 65535)
     checked_hosts(args.allowed_hosts or [])
-    checked_origins(args.allowed_origins or [])
     if args.api_key == "":  # most likely a shell variable that was not set
         raise ValueError("STEPLLM_API_KEY or --api-key is empty: give a key, or leave it out")
     with open_llm(args) as llm:

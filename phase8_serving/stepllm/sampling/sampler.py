@@ -1,4 +1,4 @@
-"""From logits to a token: adjustments, penalties, temperature, top-k, top-p, min-p, then a draw.
+"""From logits to a token: penalties, temperature, top-k, top-p, min-p, then one random draw.
 
 That is the order `transformers` uses. Randomness belongs to the request: if it has a seed, the
 draw for a token depends on that and the token's position, and on nothing else the engine is doing.
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..common.device import send
 from ..scheduling.request import Logprob, Request, Sample
-from .adjust import adjust
 from .filters import Filter, column, keep_min_p, keep_top_k, keep_top_p, keep_top_p_among, penalize
 
 GROUP = 128  # tokens per heat in `draw`
@@ -35,7 +34,7 @@ def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Re
 
 def choose(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> Tensor:
     if all(request.params.greedy for request in requests):
-        return argmax(apply_penalties(adjust(logits, requests), requests))
+        return argmax(apply_penalties(logits, requests))
     return draw(distribution(logits, requests, top_p), generators_of(requests))
 
 
@@ -54,7 +53,7 @@ def apply_penalties(logits: Tensor, requests: list[Request]) -> Tensor:
 def distribution(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> Tensor:
     """What each request draws from: [requests, vocab]. A row is in proportion but not rescaled."""
     params = [request.params for request in requests]
-    logits = apply_penalties(adjust(logits, requests), requests)
+    logits = apply_penalties(logits, requests)
     # With the best logit moved to 0 first, no temperature can make the exponential overflow.
     probs = logits - logits.amax(dim=-1, keepdim=True)
     probs.div_(column([1 if p.greedy else p.temperature for p in params], probs)).exp_()

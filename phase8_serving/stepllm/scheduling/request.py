@@ -1,14 +1,10 @@
 """One sequence on its way through the engine: the prompt, and what has been added to it."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 from ..sampling_params import SamplingParams
-from ..structured.constraint import Constraint
 from ..text.detokenizer import Detokenizer
-from ..text.markup import Markup, MarkupDetokenizer
-from ..text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -19,7 +15,6 @@ class Logprob:
 
     logprob: float
     rank: int  # 1 for the likeliest token
-    decoded_token: str | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -61,8 +56,6 @@ class Request:
     history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
-    constraint: Constraint | None = None  # the format that its answer must have
-    markup: Markup | None = None  # if its answer has parts
     num_preemptions: int = 0
 
     @property
@@ -73,18 +66,6 @@ class Request:
     @property
     def output_token_ids(self) -> list[int]:
         return self.token_ids[len(self.prompt_token_ids) :]
-
-    @property
-    def stop_reason(self) -> int | str | None:
-        """Which of its own stop strings or stop tokens ended it. End-of-sequence is neither."""
-        if self.finish_reason == "error" and self.constraint:
-            return self.constraint.failure
-        if self.finish_reason != "stop":
-            return None
-        if self.detokenizer.stopped:
-            return self.detokenizer.stop_string
-        last = self.token_ids[-1]
-        return last if last in (self.params.stop_token_ids or ()) else None
 
     @property
     def unscored(self) -> range:
@@ -98,7 +79,7 @@ class Request:
 
     def append(self, sample: Sample) -> None:
         """Add a token, and set `finish_reason` if it is the last. A stop token beats the limit."""
-        if sample.failed or (self.constraint and self.constraint.failure):
+        if sample.failed:
             self.detokenizer.flush()
             self.finish_reason = "error"
             return
@@ -106,7 +87,7 @@ class Request:
         if sample.logprobs is not None:
             self.logprobs.append(sample.logprobs)
         is_stop_token = sample.token_id in self.stop_token_ids
-        if not is_stop_token or self.params.include_stop_str_in_output:
+        if not is_stop_token:
             self.detokenizer.add(sample.token_id)
         if is_stop_token or self.detokenizer.stopped or len(self.token_ids) >= self.max_length:
             self.detokenizer.flush()
@@ -116,22 +97,7 @@ class Request:
         """Take the answer back to when it was unfinished, and the request had that many tokens."""
         del self.token_ids[num_tokens:], self.logprobs[num_tokens - len(self.prompt_token_ids) :]
         self.finish_reason = None
-        tokenizer = self.detokenizer.tokenizer
-        self.detokenizer = new_detokenizer(
-            tokenizer, self.prompt_token_ids, self.params, self.markup
-        )
+        tokenizer, stop = self.detokenizer.tokenizer, self.params.stop or ()
+        self.detokenizer = Detokenizer(tokenizer, self.prompt_token_ids, stop)
         for token_id in self.output_token_ids:
             self.detokenizer.add(token_id)
-
-
-def new_detokenizer(
-    tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, markup: Markup | None = None
-) -> Detokenizer:
-    return (partial(MarkupDetokenizer, markup) if markup else Detokenizer)(
-        tokenizer,
-        prompt,
-        params.stop or (),
-        skip_special_tokens=params.skip_special_tokens,
-        include_stop=params.include_stop_str_in_output,
-        min_tokens=params.min_tokens,
-    )

@@ -15,11 +15,10 @@ from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from ..common.checks import check_choice, check_int, check_text
+from ..common.checks import check_int, check_text
 from ..llm import LLM
-from ..text.thoughts import PARSER_NAMES
+from ..text.spelling import Spelling
 from .admission import Admission
-from .cors import allow_origins
 from .engine_loop import EngineLoop
 from .errors import ApiError, handle
 from .guard import Guard
@@ -27,11 +26,10 @@ from .hosts import check_hosts, checked_hosts
 from .job import Delta, Job
 from .page import PAGE_POLICY, live_frame, read_page
 from .parsing import ParsingAside
-from .protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from .protocol import Body, ChatRequest, CompletionRequest
 from .recorder import play_back
 from .responses import Writer
 from .sse import event
-from .tokens import detokenize, tokenize
 
 FEW_TOKENS = 32
 to_json = TypeAdapter(dict[str, Any]).dump_json  # far quicker than the standard library's
@@ -53,8 +51,6 @@ class ServerConfig:
     max_body_bytes: int = 2 * 2**20
     max_queue: int = 1024  # open answers, on top of the `max_num_seqs` that can run
     allowed_hosts: Sequence[str] = ()  # names besides localhost, such as a proxy's
-    allowed_origins: Sequence[str] = ()  # of the web pages that may use the server
-    reasoning_parser: str | None = None  # None: the model's template says whether it thinks
 
     def __post_init__(self) -> None:
         for name in "api_key", "served_model_name":
@@ -65,7 +61,6 @@ class ServerConfig:
         check_int("max_body_bytes", self.max_body_bytes, 1)
         check_int("max_queue", self.max_queue, 0)
         checked_hosts(self.allowed_hosts)
-        check_choice("reasoning_parser", self.reasoning_parser, None, *PARSER_NAMES)
 
 
 class Reply(Response):
@@ -82,22 +77,15 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self.writer.body
         with self.loop.open_job(count_answers(body), body.stream) as job:
-            job.echo = isinstance(body, CompletionRequest) and body.echo
             watcher = asyncio.create_task(watch_for_disconnect(receive, job))
-            admitting = asyncio.create_task(self.admission.admit(self.writer.id, body))
             try:
-                await asyncio.wait([admitting, watcher], return_when=asyncio.FIRST_COMPLETED)
-                if not admitting.done():  # a format that waits its turn need not be compiled now
-                    raise ApiError(499, "the client has gone")
-                requests = admitting.result()
-                self.writer.begin(requests)
+                requests = await asyncio.to_thread(self.admission.requests, self.writer.id, body)
                 self.loop.submit(job, requests)
                 if body.stream:
                     await self._stream(job, send)
                 else:
                     await (await self._whole(job))(scope, receive, send)
             finally:
-                admitting.cancel()
                 watcher.cancel()
 
     async def _whole(self, job: Job) -> Response:
@@ -145,10 +133,9 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
     app.router.route_class = ParsingAside
     app.add_middleware(check_hosts, allowed=checked_hosts(config.allowed_hosts))
     app.add_middleware(Guard, api_key=config.api_key, max_body_bytes=config.max_body_bytes)
-    allow_origins(app, config.allowed_origins)
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, handle)
-    admission = Admission(llm, thinks=config.reasoning_parser is not None)
+    admission, spelling = Admission(llm), Spelling(llm.tokenizer)
     name = config.served_model_name or str(llm.engine.config.model)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "stepllm"}
     card["max_model_len"] = admission.context
@@ -162,7 +149,7 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
 
     def reply(body: Body) -> Response:
         check_model(body.model)
-        return Reply(loop, admission, Writer(body, name, llm.engine.spelling))
+        return Reply(loop, admission, Writer(body, name, spelling))
 
     @app.post("/v1/chat/completions", responses=ANSWERS)
     async def chat(body: ChatRequest) -> Response:
@@ -171,16 +158,6 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
     @app.post("/v1/completions", responses=ANSWERS)
     async def complete(body: CompletionRequest) -> Response:
         return reply(body)
-
-    @app.post("/tokenize")
-    def to_tokens(body: TokenizeRequest) -> Response:  # not async, so it gets a spare thread
-        check_model(body.model)
-        return JSONResponse(tokenize(llm.engine, body) | {"max_model_len": admission.context})
-
-    @app.post("/detokenize")
-    def to_text(body: DetokenizeRequest) -> Response:
-        check_model(body.model)
-        return JSONResponse(detokenize(llm.engine, body))
 
     @app.get("/v1/models")
     async def models() -> Response:

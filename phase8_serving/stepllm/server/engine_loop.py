@@ -20,7 +20,7 @@ from ..engine import Engine
 from ..outputs import RequestOutput
 from ..scheduling.request import Request
 from .errors import ApiError
-from .job import Job, echo_of
+from .job import Job
 from .metrics import Metrics
 from .protocol import MAX_ANSWERS
 from .recorder import Recorder
@@ -152,7 +152,8 @@ class EngineLoop:
                 del self._owners[output.request_id]
                 self._drop(output.request_id)
                 self.metrics.requests.labels("failed").inc()
-                self._wake({job}, error_of(output))
+                logging.getLogger(__name__).error("A request has failed: %s", output.error)
+                self._wake({job}, ApiError(500, output.error, code="invalid_logits"))
                 continue
             if output.finished:  # before the last delta, after which the reader adds up the usage
                 del self._owners[output.request_id]
@@ -162,8 +163,6 @@ class EngineLoop:
                 cursor = job.cursors[first_answer + answer.index]
                 if len(answer.token_ids) > cursor.num_tokens:
                     self.metrics.observe_token(now - cursor.time, first=cursor.num_tokens == 0)
-                    if job.echo and cursor.num_tokens == 0:
-                        job.mailbox.append(echo_of(output, cursor.index))
                     job.mailbox.append(cursor.advance(answer, now))
             if job.stream or output.finished:
                 to_wake.add(job)
@@ -191,10 +190,3 @@ class EngineLoop:
                 self.engine.abort_request(request_id)
         self.metrics.requests.labels("failed").inc(len(owners))
         self._wake({job for job, _ in owners.values()}, ApiError(500, reason, code="engine_failed"))
-
-
-def error_of(output: RequestOutput) -> ApiError:
-    if output.format_error:  # the client's own grammar is to blame, so a retry would not help
-        return ApiError(400, output.format_error, code="format_failed")
-    logging.getLogger(__name__).error("A request has failed: %s", output.error)
-    return ApiError(500, str(output.error), code="invalid_logits")

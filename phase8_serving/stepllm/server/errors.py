@@ -76,6 +76,5 @@ def explain(error: RequestValidationError) -> ApiError:
 
 def path(location: tuple[str | int, ...]) -> list[str | int]:
     """Where in the body an error is. Pydantic also lists the types it tried, such as list[str]."""
-    types = "str", "int", "float", "bool", "ToolChoice"
-    steps = [step for step in location[1:] if step not in types]
+    steps = [step for step in location[1:] if step not in ("str", "int", "float", "bool")]
     return [step for step in steps if isinstance(step, int) or step.isidentifier()]

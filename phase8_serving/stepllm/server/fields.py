@@ -32,7 +32,7 @@ class Fields(BaseModel):
         """A null means "not set". So does a neutral value, which many clients always send."""
         if not isinstance(data, dict):
             return data
-        kept, known = {}, {field.alias or name for name, field in cls.model_fields.items()}
+        kept, known = {}, cls.model_fields
         for name, value in data.items():
             if value is None or name in cls.IGNORED or value in cls.NEUTRAL.get(name, ()):
                 continue

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from ..outputs import CompletionOutput, RequestOutput
+from ..outputs import CompletionOutput
 from ..scheduling.request import FinishReason, Logprob
 from .errors import ApiError
 
@@ -24,13 +24,6 @@ class Delta:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: FinishReason | None = None
     first: bool = False
-    is_prompt: bool = False  # then it is no gain but an echo, and its first token has no logprobs
-
-
-def echo_of(output: RequestOutput, index: int) -> Delta:
-    scores = [candidates for candidates in output.prompt_logprobs or [] if candidates is not None]
-    logprobs = None if output.prompt_logprobs is None else scores
-    return Delta(index, output.prompt or "", output.prompt_token_ids, logprobs, is_prompt=True)
 
 
 @dataclass
@@ -54,7 +47,6 @@ class Cursor:
 class Job:
     def __init__(self, num_answers: int, stream: bool) -> None:
         self.stream = stream
-        self.echo = False  # whether each answer begins with its prompt
         self.arrived = time.perf_counter()
         self.cursors = [Cursor(index, self.arrived) for index in range(num_answers)]
         self.request_ids: list[str] = []

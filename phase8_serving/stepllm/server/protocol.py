@@ -2,12 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from .errors import ApiError
 from .fields import Fields, Items, cut_off
-from .formats import FormatFields
-from .tools import MAX_TOOLS, ToolCall, ToolFields
 
 # The limits that keep one request from taking everyone's time.
 MAX_ANSWERS = 256  # its prompts times n
@@ -15,7 +13,6 @@ MAX_MESSAGES = 1024
 MAX_PARTS = 32  # of one message's content
 MAX_STOP_STRINGS = 16  # each is searched for after every token
 MAX_STOP_LENGTH = 256
-MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1_000_000  # in one response: over all its answers, tokens and alternatives
 
@@ -30,9 +27,9 @@ TokenIds = Items[Annotated[int, Field(ge=0)]]
 
 class StreamOptions(Fields):
     IGNORED = Fields.IGNORED | {"include_obfuscation"}
+    NEUTRAL = {"continuous_usage_stats": [False]}
 
     include_usage: bool = False
-    continuous_usage_stats: bool = False
 
 
 class Sampling(Fields):
@@ -51,16 +48,13 @@ class Sampling(Fields):
     stop: StopString | Annotated[Items[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=256)] = []
     ignore_eos: bool = False
-    min_tokens: Annotated[int, Field(ge=0)] = 0
-    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_BIASES), cut_off(MAX_BIASES)] = {}
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
 
 
-class Generation(Sampling, FormatFields):
+class Generation(Sampling):
     IGNORED = Fields.IGNORED | {"user", "safety_identifier", "metadata", "store", "service_tier"}
     IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"}
-    NEUTRAL = {"best_of": [1]}
+    NEUTRAL = {"logit_bias": [{}], "echo": [False], "best_of": [1], "min_tokens": [0]}
+    NEUTRAL |= {"skip_special_tokens": [True]}
 
     model: str | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
@@ -72,9 +66,7 @@ class CompletionRequest(Generation):
     NEUTRAL = Generation.NEUTRAL | {"suffix": [""]}
 
     prompt: str | Items[str] | TokenIds | Items[TokenIds]
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: Alternatives | None = None
-    echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -99,71 +91,32 @@ class TextPart(Fields):
 
 class Message(Fields):
     # Clients send our own answers back as history, with whatever their SDK has added.
-    IGNORED = Fields.IGNORED | {"parsed"}
-    NEUTRAL = {"annotations": [[]], "refusal": [""]}
+    NEUTRAL = {"tool_calls": [[]], "annotations": [[]], "refusal": [""]}
     NEUTRAL |= {"images": [[]], "thinking_blocks": [[]], "reasoning_details": [[]]}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[Items[TextPart], Field(max_length=MAX_PARTS)]
     name: str | None = None
-    reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[Items[ToolCall], Field(max_length=MAX_TOOLS)] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def an_assistant_may_say_nothing(cls, data: Any) -> Any:
-        silent = isinstance(data, dict) and data.get("content") is None
-        return data | {"content": ""} if silent and data.get("role") == "assistant" else data
 
 
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-
-
-class TemplateFields(ToolFields):
-    """What goes into the chat template beside the messages."""
-
-    chat_template_kwargs: Annotated[dict[str, Scalar], Field(max_length=64), cut_off(64)] = {}
-    add_generation_prompt: bool | None = None  # None: unless the final message is continued
-    continue_final_message: bool | None = None
-    reasoning_effort: Literal["none"] | None = None  # we can turn thinking off, but not dose it
-
-
-class ChatRequest(Generation, TemplateFields):
+class ChatRequest(Generation):
+    IGNORED = Generation.IGNORED | {"parallel_tool_calls"}
     NEUTRAL = Generation.NEUTRAL | {
-        "echo": [False],
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
         "functions": [[]],
         "function_call": ["none", "auto"],
+        "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         "verbosity": ["medium"],
     }
 
-    messages: Messages
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None  # the newer name of max_tokens, and the stronger
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-
-    @property
-    def format_field(self) -> str | None:
-        """Tools need a grammar only if a call is required, or one of them is strict."""
-        strict = any(tool.function.strict for tool in self.tools)
-        if self.tool_choice != "none" and (strict or self.tool_choice != "auto"):
-            return "tools"
-        return super().format_field
-
-
-class TokenizeRequest(TemplateFields):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None  # None: as the endpoint for such a prompt does
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(Fields):
-    model: str | None = None
-    tokens: TokenIds
+    chat_template_kwargs: Annotated[dict[str, Scalar], Field(max_length=64), cut_off(64)] = {}
 
 
 Body = ChatRequest | CompletionRequest

@@ -3,15 +3,11 @@
 import secrets
 import time
 from collections import defaultdict
-from copy import deepcopy
 from dataclasses import replace
 
-from ..scheduling.request import Request
 from ..text.spelling import Spelling
-from .echo import prompt_logprobs
 from .job import Delta, Job
 from .logprobs import Offset, chat_logprobs, completion_logprobs
-from .message import MessageReader
 from .protocol import Body, ChatRequest
 from .sse import DONE, Json, chat_chunk, event
 
@@ -30,89 +26,38 @@ class Writer:
         self.head["model"] = model
         if body.stream_options.include_usage:
             self.head["usage"] = None  # until the last chunk
-        self.prompt_tokens = 0
-        self.completion_tokens = 0  # that have been written
         self._offsets: defaultdict[int, Offset] = defaultdict(Offset)
-        self._echoes: dict[int, Json] = {}  # each prompt's logprobs, which its n answers share
-        self._readers: list[MessageReader] = []  # one for each answer, if there are parts to find
-
-    def begin(self, requests: list[Request]) -> None:
-        """The request has been admitted."""
-        self.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
-        if isinstance(body := self.body, ChatRequest) and (markup := requests[0].markup):
-            names = {function.name for function in body.callables()[1]}
-            reader = MessageReader(markup, names, body.parallel_tool_calls)
-            self._readers = [deepcopy(reader) for _ in range(body.n)]
 
     def chunk(self, delta: Delta) -> str:
         if self.chat and delta.first and delta.logprobs:
             # OpenAI's SDK would count the logprobs of an answer's first chunk twice.
             opening = Delta(delta.index, "", [], first=True)
             return self.chunk(opening) + self.chunk(replace(delta, first=False))
-        delta = self._take(delta)
-        if self.body.stream_options.continuous_usage_stats:
-            self.head["usage"] = counts(self.prompt_tokens, self.completion_tokens)
-        if self._readers:
-            gained, reason = self._readers[delta.index].read(delta)
-            message = {"role": "assistant"} | gained if delta.first else gained
-            choice = {"index": delta.index, "delta": message, "logprobs": self._logprobs(delta)}
-            return event(self.head | {"choices": [choice | {"finish_reason": reason}]})
         if self.chat:
             return chat_chunk(self.head, delta, self._logprobs(delta))
         return event(self.head | {"choices": [self._choice(delta)]})
 
     def ending(self, job: Job) -> str:
         if self.body.stream_options.include_usage:
-            return event(self.head | {"choices": [], "usage": self._usage(job)}) + DONE
+            return event(self.head | {"choices": [], "usage": usage(job)}) + DONE
         return DONE
 
     def whole(self, deltas: list[Delta], job: Job) -> Json:
         answers: list[list[Delta]] = [[] for _ in job.cursors]
         for delta in deltas:
-            answers[delta.index].append(self._take(delta))
-        choices = [self._whole_choice(answer) for answer in answers]
-        return self.head | {"choices": choices, "usage": self._usage(job)}
-
-    def _usage(self, job: Job) -> Json:
-        return usage(job) | counts(job.prompt_tokens, self.completion_tokens)  # less any dropped
-
-    def _take(self, delta: Delta) -> Delta:
-        """Count an answer's tokens, or drop the one that the engine drew for `max_tokens: 0`."""
-        if delta.is_prompt:
-            return delta
-        if not self.chat and self.body.max_tokens == 0:
-            return Delta(delta.index, "", [], finish_reason="length")
-        self.completion_tokens += len(delta.token_ids)
-        return delta
-
-    def _whole_choice(self, deltas: list[Delta]) -> Json:
-        if not deltas[0].is_prompt:
-            return self._choice(join(deltas))
-        prompt, answer = self._choice(deltas[0]), self._choice(join(deltas[1:]))
-        for name, column in (answer["logprobs"] or {}).items():
-            prompt["logprobs"][name] = prompt["logprobs"][name] + column
-        return answer | {"text": prompt["text"] + answer["text"], "logprobs": prompt["logprobs"]}
+            answers[delta.index].append(delta)
+        choices = [self._choice(join(answer)) for answer in answers]
+        return self.head | {"choices": choices, "usage": usage(job)}
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.index}
-        parts: Json = {"content": delta.text}
-        reason: str | None = delta.finish_reason
-        if self._readers:
-            parts, reason = self._readers[delta.index].read(delta)
-            for call in parts.get("tool_calls", []):
-                del call["index"]  # which only a stream has
         if self.chat:
-            choice["message"] = {"role": "assistant", "content": None, "refusal": None} | parts
+            choice["message"] = {"role": "assistant", "content": delta.text, "refusal": None}
         else:
             choice["text"] = delta.text
-        return choice | {"logprobs": self._logprobs(delta), "finish_reason": reason}
+        return choice | {"logprobs": self._logprobs(delta), "finish_reason": delta.finish_reason}
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        if delta.is_prompt and delta.logprobs is not None:
-            self._offsets[delta.index].count = len(delta.text)  # the answer's go on from here
-            if (place := delta.index // self.body.n) not in self._echoes:
-                self._echoes[place] = prompt_logprobs(delta, self.spelling)
-            return dict(self._echoes[place])
         if isinstance(self.body, ChatRequest) and self.body.logprobs:
             return chat_logprobs(delta, self.spelling, self.body.top_logprobs)
         if not delta.logprobs:
@@ -132,10 +77,9 @@ def join(deltas: list[Delta]) -> Delta:
 
 def usage(job: Job) -> Json:
     generated = sum(cursor.num_tokens for cursor in job.cursors)
-    details = {"cached_tokens": job.cached_tokens}
-    return counts(job.prompt_tokens, generated) | {"prompt_tokens_details": details}
-
-
-def counts(prompt: int, generated: int) -> Json:
-    total = prompt + generated
-    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": total}
+    return {
+        "prompt_tokens": job.prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": job.prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
+    }

@@ -14,32 +14,16 @@ BROKEN = "\ufffd"  # what the bytes of an incomplete character decode to
 
 
 class Detokenizer:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        stop: Sequence[str],
-        skip_special_tokens: bool = True,
-        include_stop: bool = False,
-        min_tokens: int = 0,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:
         self.tokenizer = tokenizer
-        self.skip_special_tokens, self.include_stop = skip_special_tokens, include_stop
-        self._until_stops_count = min_tokens + 1
         self.text = ""  # safe to show
         self.stopped = False  # by a stop string
-        self.stop_string: str | None = None  # by which
         self._held = ""  # decoded, but it may be the start of a stop string
         self._marks, self.stop = mark_special_tokens(stop, tokenizer)
-        if not skip_special_tokens:  # then they are text like any other
-            self._marks, self.stop = {}, list(stop)
         self._start_window(last_character(prompt, tokenizer))
 
     def add(self, token_id: int) -> None:
-        self._until_stops_count -= 1
         text, waiting = self.tokenizer.text_of(token_id), len(self._window) > self._context_length
-        if not self.skip_special_tokens:
-            text = self.tokenizer.special_texts.get(token_id, text)
         if token_id in self._marks:
             self._release(self._marks[token_id])
         elif self.tokenizer.joins_bytes and not waiting and BROKEN not in text:
@@ -52,21 +36,18 @@ class Detokenizer:
     def flush(self) -> None:
         """The answer has ended, so whatever was held back will not be completed."""
         if not self.stopped:
-            self._release(self._window_text()[self._seen :])
+            self._release(self.tokenizer.decode(self._window)[self._seen :])
             self._show(self._held)
 
     def _start_window(self, context: list[int]) -> None:
         self._window = context
         self._context_length = len(context)
-        self._seen = len(self._window_text())  # characters already passed on
-
-    def _window_text(self) -> str:
-        return self.tokenizer.decode(self._window, self.skip_special_tokens)
+        self._seen = len(self.tokenizer.decode(context))  # characters already passed on
 
     def _decode(self, token_id: int) -> str:
         """The whole characters that this token completes."""
         self._window.append(token_id)
-        decoded = self._window_text()
+        decoded = self.tokenizer.decode(self._window)
         new = decoded.rstrip(BROKEN)[self._seen :]
         self._seen += len(new)
         if not decoded.endswith(BROKEN):
@@ -75,29 +56,17 @@ class Detokenizer:
 
     def _shorten_window(self) -> None:
         """Invalid bytes never make a character. Only the last three need to go on waiting."""
-        waiting = len(self._window_text()) - self._seen
+        waiting = len(self.tokenizer.decode(self._window)) - self._seen
         del self._window[self._context_length + 8 : -16]
-        self._seen = len(self._window_text()) - min(waiting, 3)
+        self._seen = len(self.tokenizer.decode(self._window)) - min(waiting, 3)
         self._release(BROKEN * (waiting - 3))
 
     def _release(self, new: str) -> None:
-        if self.stop and self._until_stops_count <= 0:
-            text = self._held + new
-            safe, self._held, self.stopped = split_at_stop(text, self.stop)
+        if self.stop:
+            safe, self._held, self.stopped = split_at_stop(self._held + new, self.stop)
             self._show(safe)
-            if self.stopped:
-                self._note_stop(
-                    min((s for s in self.stop if text.startswith(s, len(safe))), key=len)
-                )
         else:
-            self._show(new)
-
-    def _note_stop(self, string: str) -> None:
-        if self.include_stop:
-            self._show(string)
-        for token_id, mark in self._marks.items():
-            string = string.replace(mark, self.tokenizer.special_texts[token_id])
-        self.stop_string = string
+            self.text += new
 
     def _show(self, text: str) -> None:
         for mark in self._marks.values():

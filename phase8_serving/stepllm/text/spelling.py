@@ -7,7 +7,6 @@ we work out its bytes from its name in the vocabulary.
 import re
 from contextlib import suppress
 
-from .markup import special_tags
 from .tokenizer import Tokenizer
 
 # A byte-level vocabulary writes a printable byte as itself, and the others as U+0100 onwards.
@@ -19,7 +18,6 @@ BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + i): b for i, b in enumerat
 class Spelling:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.library = tokenizer.library
-        self.tags = special_tags(tokenizer)
         self.byte_level = self.library is not None and "ByteLevel" in repr(self.library.decoder)
         self.added = self.library.get_added_tokens_decoder() if self.library else {}
         self._known: dict[int, tuple[str, bytes]] = {}

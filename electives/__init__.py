@@ -1,0 +1,1 @@
+"""Electives: the rest of the engine, in tracks."""

@@ -1,0 +1,4 @@
+"""Small helpers that know nothing of language models.
+
+May import: nothing.
+"""

@@ -1,0 +1,1 @@
+"""Kernels for the CPU: Python loops that Numba compiles for the machine they run on."""

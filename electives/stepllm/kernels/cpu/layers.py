@@ -1,0 +1,206 @@
+"""Modules that stand in for the model's own, and call the kernels.
+
+A tensor on the CPU and a NumPy array can share their memory, so nothing is copied on the way.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...loading.loader import Model
+from ...model.batch import Batch, dummy_batch
+from ...model.embedding import Embedding
+from ...model.kv_cache import KVCache
+from ...model.llama import MLP, DecoderLayer
+from ...model.moe import MoE
+from ...model.rope import Rotation
+from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
+from .. import merging
+from ..merging import Linear
+from .experts import Routing, Stack, moe_block, stack
+from .flash_attention import Layout, paged_attention
+from .fused_kernels import Layer, Step, attention_block, mlp_block, project
+from .huge_pages import Arena
+from .jit import Array, explain_the_wait
+from .linear import linear, pack, unpack_rows
+from .quantized_linear import look_up, pack_codes, quantized_linear
+from .top_p import keep_top_p
+
+
+class NumbaKVCache(KVCache):
+    def __init__(self, *settings: Any) -> None:
+        super().__init__(*settings)
+        # Blocks only ever move whole, so the order within one is ours to choose.
+        *outer, block_size, num_kv_heads, head_dim = self.pool.shape
+        pool = Arena().empty((*outer, num_kv_heads, block_size, head_dim), np.float32)
+        self.pool = torch.from_numpy(pool).view(self.pool.shape)
+        self.layers = [(keys, values) for keys, values in self.pool]
+        self.arrays = [(keys, values) for keys, values in pool]
+        self._step: tuple[Batch, Rotation, Step] | None = None
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        qkv, slots = torch.cat([q, k, v], dim=1).numpy(), batch.slots.numpy()
+        out = paged_attention(
+            qkv, *self.arrays[layer], slots, layout_of(batch), torch.get_num_threads()
+        )
+        return torch.from_numpy(out).view(q.shape)
+
+    def step(self, rotation: Rotation, batch: Batch) -> Step:
+        """What every layer needs to know of the batch. The first converts it for the rest."""
+        if self._step is None or self._step[0] is not batch or self._step[1] is not rotation:
+            cos, sin = rotation[0].numpy(), rotation[1].numpy()
+            step = cos, sin, batch.slots.numpy(), layout_of(batch), torch.get_num_threads()
+            self._step = batch, rotation, step
+        return self._step[2]
+
+
+def layout_of(batch: Batch) -> Layout:
+    return batch.query_starts.numpy(), batch.positions.numpy(), batch.block_tables.numpy()
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, old: Linear, arena: Arena) -> None:
+        super().__init__()
+        self.packed = merge(arena, old)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(project(x.numpy(), self.packed))
+
+
+class PackedEmbedding(nn.Module):
+    """Both directions read the packed table, so that there is only one copy of it."""
+
+    def __init__(self, table: Embedding) -> None:
+        super().__init__()
+        self.packed = pack(table.weight)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return torch.from_numpy(unpack_rows(self.packed[0], token_ids.numpy()))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(linear(x.numpy(), self.packed))
+
+
+class PackedCodes(nn.Module):
+    """The same for a quantized table."""
+
+    def __init__(self, old: QuantizedEmbedding) -> None:
+        super().__init__()
+        self.packed, self.size = pack_codes(old.table, Arena()), old.table.in_features
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return torch.from_numpy(look_up(self.packed, token_ids.numpy(), self.size))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(quantized_linear(x.numpy(), self.packed))
+
+
+def pack_table(table: Embedding | QuantizedEmbedding) -> nn.Module:
+    return PackedEmbedding(table) if isinstance(table, Embedding) else PackedCodes(table)
+
+
+def merge(arena: Arena, *projections: Linear) -> Layer:
+    """Projections of the same input, as one, packed for its kernel."""
+    one = merging.merge(*projections)
+    if isinstance(one, QuantizedLinear):
+        return pack_codes(one, arena)
+    return pack(one.weight, one.bias, arena)
+
+
+def floats(weight: Tensor) -> Array:
+    return weight.float().numpy()
+
+
+class FusedAttention(nn.Module):
+    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
+        super().__init__()
+        norm, old = layer.input_layernorm, layer.self_attn
+        qk_norms = [floats(w) for w in (*old.q_norm.parameters(), *old.k_norm.parameters())]
+        self.layer = old.layer
+        self.weights = (
+            floats(norm.weight),
+            norm.eps,
+            merge(arena, old.q_proj, old.k_proj, old.v_proj),
+            np.array(qk_norms, np.float32).reshape(-1, old.head_dim),
+            merge(arena, old.o_proj),
+        )
+
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Tensor:
+        arrays, step = cache.arrays[self.layer], cache.step(rotation, batch)
+        return torch.from_numpy(attention_block(x.numpy(), self.weights, arrays, step))
+
+
+def pack_mlp(mlp: Any, arena: Arena) -> tuple[Layer, Layer]:
+    return merge(arena, mlp.gate_proj, mlp.up_proj), merge(arena, mlp.down_proj)
+
+
+def pack_moe(moe: MoE, arena: Arena) -> tuple[Routing, Stack, Stack]:
+    router, passing = moe.router, Arena()
+    gate_up, down = zip(*(pack_mlp(expert, passing) for expert in moe.experts), strict=True)
+    routing = pack(router.weight, arena=arena), router.k, router.renormalize
+    return routing, stack(gate_up, arena), stack(down, arena)
+
+
+class FusedMLP(nn.Module):
+    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
+        super().__init__()
+        norm, old = layer.post_attention_layernorm, layer.mlp
+        self.block: Callable[[Array, Any], Array] = mlp_block if isinstance(old, MLP) else moe_block
+        packed = pack_mlp(old, arena) if isinstance(old, MLP) else pack_moe(old, arena)
+        self.weights = floats(norm.weight), norm.eps, *packed
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(self.block(x.numpy(), self.weights))
+
+
+class FusedLayer(nn.Module):
+    """A decoder layer whose halves include their norms."""
+
+    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
+        super().__init__()
+        self.self_attn: nn.Module = FusedAttention(layer, arena)
+        self.mlp: nn.Module = FusedMLP(layer, arena)
+
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Tensor:
+        attention, mlp = self.self_attn, self.mlp
+        if not (isinstance(attention, FusedAttention) and isinstance(mlp, FusedMLP)):  # if wrapped
+            x.add_(attention(x, rotation, batch, cache))
+            return x.add_(mlp(x))
+        # The weights have swept PyTorch's code out of the CPU's cache, which makes even adding two
+        # tensors dear. NumPy has far less code to fetch.
+        rows, arrays = x.numpy(), cache.arrays[attention.layer]
+        rows += attention_block(rows, attention.weights, arrays, cache.step(rotation, batch))
+        rows += mlp.block(rows, mlp.weights)
+        return x
+
+
+def pack_linears(layer: nn.Module, arena: Arena) -> None:
+    for name, module in list(layer.named_modules()):
+        if isinstance(module, Linear):
+            layer.set_submodule(name, PackedLinear(module, arena))
+
+
+def fuse(model: Model) -> None:
+    """One layer at a time, so that the weights are never all held twice."""
+    arena = Arena()
+    for index in range(len(model.layers)):
+        layer = model.layers[index]
+        if isinstance(layer, DecoderLayer):
+            model.layers[index] = FusedLayer(layer, arena)
+        else:  # another kind of layer stays as it is
+            pack_linears(layer, arena)
+    table, tied = pack_table(model.embed_tokens), model.config.tied_embeddings
+    model.set_submodule("lm_head", table if tied else pack_table(model.lm_head))
+    model.set_submodule("embed_tokens", table)
+    model.float()  # what is left is small
+
+
+@torch.inference_mode()
+def warm_up(model: Model, scratch: KVCache) -> None:
+    """Run one token now, so that no request waits for the compiler."""
+    with explain_the_wait():
+        logits = model(dummy_batch(), scratch)
+        keep_top_p(logits.softmax(dim=-1), [0.5])

@@ -1,0 +1,4 @@
+"""From a model's files to a model that can run.
+
+May import: common, model.
+"""

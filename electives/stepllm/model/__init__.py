@@ -1,0 +1,4 @@
+"""The network, and the tensors that pass through it.
+
+May import: common, scheduling.
+"""

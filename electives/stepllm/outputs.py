@@ -1,0 +1,63 @@
+"""What the engine hands back. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+from .scheduling.request import FinishReason, Logprob
+from .text.spelling import Spelling
+
+
+@dataclass
+class CompletionOutput:
+    text: str
+    token_ids: list[int]  # includes a final end-of-sequence token, which `text` leaves out
+    finish_reason: FinishReason | None  # None while it is still running
+    logprobs: list[dict[int, Logprob]] | None  # for each token: token id -> Logprob
+    index: int  # which of the n samples
+    stop_reason: int | str | None = (
+        None  # the stop string or stop token id, or what broke its format
+    )
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The logarithm of the whole answer's probability, if logprobs were asked for."""
+        if self.logprobs is None:
+            return None
+        pairs = zip(self.token_ids, self.logprobs, strict=True)
+        return sum((candidates[token_id].logprob for token_id, candidates in pairs), 0.0)
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int  # prompt tokens that came from the prefix cache
+    # If asked for, one entry for each prompt token. The first is None: nothing came before it.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt: str | None = None  # None if it was given as token ids
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason is not None for output in self.outputs)
+
+    @property
+    def format_error(self) -> str | None:
+        failed = (output for output in self.outputs if output.finish_reason == "error")
+        return next((str(output.stop_reason) for output in failed if output.stop_reason), None)
+
+    @property
+    def error(self) -> str | None:
+        """Why an answer ended with "error", if one did."""
+        if any(output.finish_reason == "error" for output in self.outputs):
+            return self.format_error or (
+                "the model's logits are NaN or infinite. Either float16 has overflowed, and "
+                "bfloat16 or float32 as the dtype will help, or the weights are damaged"
+            )
+        return None
+
+
+def spell_out(candidates: dict[int, Logprob] | None, spelling: Spelling) -> None:
+    """Add each token's text. The sampler, which made the entries, knows only ids."""
+    if candidates:
+        for token_id, entry in candidates.items():
+            candidates[token_id] = Logprob(entry.logprob, entry.rank, spelling[token_id][0])

@@ -1,0 +1,4 @@
+"""From logits to the next token.
+
+May import: common, scheduling.
+"""

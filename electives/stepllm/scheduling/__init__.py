@@ -1,0 +1,4 @@
+"""Requests, and the books that are kept on them. Plain Python: no torch.
+
+May import: text, engine_config, sampling_params, structured.
+"""

@@ -1,0 +1,33 @@
+"""Server-sent events: one long HTTP response, in which a blank line ends each event."""
+
+import json
+from typing import Any
+
+from .job import Delta
+
+Json = dict[str, Any]
+
+DONE = "data: [DONE]\n\n"
+
+
+def event(payload: Json) -> str:
+    # JSON in ASCII holds nothing that any client takes for a line break, not even U+2028.
+    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+def chat_chunk(head: Json, delta: Delta, logprobs: Json | None = None) -> str:
+    """The event that tells a chat client what one answer has gained.
+
+    It holds the fields of `head`, which are the same in every chunk, and `choices`: a list of one
+    object with the answer's `index`, a `delta`, the `logprobs` and the `finish_reason`. The `delta`
+    has the new text as `content`. Clients join up all that they get in it, so only an answer's
+    first one has the `role`, which is "assistant".
+    """
+    message = {"role": "assistant"} if delta.first else {}
+    choice = {
+        "index": delta.index,
+        "delta": message | {"content": delta.text},
+        "logprobs": logprobs,
+        "finish_reason": delta.finish_reason,
+    }
+    return event(head | {"choices": [choice]})

@@ -1,0 +1,1 @@
+"""One file for each exercise, which checks every sentence of its specification."""

@@ -1,0 +1,32 @@
+import torch
+from torch.nn import functional
+
+from ..stepllm.kernels.cpu.fused_kernels import normalize, rms_norm, swiglu
+from .helpers import PROMPTS, assert_greedy, exactly, make_llm, random_tensor
+
+
+def test_the_norm_equals_pytorchs():
+    x, weight = random_tensor(5, 70) / 10, random_tensor(70, seed=1)
+    ours = torch.from_numpy(rms_norm(x.numpy(), weight.numpy(), 1e-2))
+    torch.testing.assert_close(ours, functional.rms_norm(x, [70], weight, 1e-2))
+
+
+def test_the_norm_can_overwrite_its_input():
+    x, weight = random_tensor(70), random_tensor(70, seed=1)
+    expected = functional.rms_norm(x, [70], weight, 1e-6)
+    normalize(x.numpy(), weight.numpy(), 1e-6, x.numpy())
+    torch.testing.assert_close(x, expected)
+
+
+def test_swiglu_equals_pytorchs_even_for_huge_gates():
+    gate, up = random_tensor(5, 70) * 4, random_tensor(5, 70, seed=1)
+    gate[0, :2] = torch.tensor([-1e4, 1e4])
+    ours = torch.from_numpy(swiglu(torch.cat([gate, up], dim=1).numpy()))
+    torch.testing.assert_close(ours, functional.silu(gate) * up, atol=1e-5, rtol=1e-5)
+
+
+def test_the_fused_layers_give_the_tokens_of_transformers_without_pytorchs_silu(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(functional, "silu")
+        (result,) = make_llm().generate(PROMPTS[0], exactly(4), use_tqdm=False)
+    assert_greedy(result)

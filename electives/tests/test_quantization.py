@@ -1,0 +1,173 @@
+"""The numbers, in plain PyTorch. The reference backend runs the definition as it stands."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..stepllm import TINY, SamplingParams
+from ..stepllm.common.device import CPU
+from ..stepllm.execution.worker import Worker
+from ..stepllm.loading.loader import build_model, real_weights
+from ..stepllm.model.kv_cache import KVCache
+from ..stepllm.quantization import rounding
+from ..stepllm.quantization.layers import QuantizedEmbedding, QuantizedLinear
+from ..stepllm.quantization.loader import balance, balance_layers, build_quantized
+from ..stepllm.quantization.rounding import dequantize, mix, quantize, round_groups, search_scales
+from ..stepllm.tensor_parallel.split import shard
+from .helpers import PROMPTS, answers, batch_of, exactly, make_llm, random_ids, random_tensor
+from .models import assert_refused, save_random
+
+ERROR = {8: 0.007, 4: 0.09}  # relative, of a matrix of normal numbers
+PLAIN = {"attention_backend": "reference", "quantization": "int4"}
+
+
+def error(ours, exact):
+    return float((ours.double() - exact).norm() / exact.double().norm())
+
+
+def restored(weight, bits):
+    return dequantize(*quantize(weight, bits), weight.shape[1])
+
+
+def logits_of(model):
+    batch = replace(batch_of([random_ids(12)], [0]), logit_rows=torch.arange(12))
+    return model(batch, KVCache(model.config, 4, 3, 0))
+
+
+def test_each_groups_largest_weight_sets_its_scale_whatever_its_sign():
+    groups = torch.zeros(2, 1, 32)
+    groups[0, 0, :4] = torch.tensor([0.7, -4.0, 1.2, 3.9])
+    groups[1, 0, :4] = torch.tensor([16.0, -3.2, 0.9, 5.2])
+    codes, scales = round_groups(groups, 4, -8.0)
+    assert scales.tolist() == [[[0.5]], [[-2.0]]]
+    assert codes[:, 0, :5].tolist() == [[1, -8, 2, 7, 0], [-8, 2, 0, -3, 0]]
+    assert round_groups(groups, 4, -16.0)[0][:, 0, :4].tolist() == [[3, -8, 5, 7], [-8, 3, -1, -5]]
+
+
+def test_codes_are_the_nearest_for_the_scale_as_it_is_stored_and_zeros_stay_zero():
+    groups = torch.cat([random_tensor(50, 32), torch.zeros(1, 32)])
+    codes, scales = round_groups(groups, 8, -128.0)
+    assert torch.equal(scales, scales.bfloat16().float())
+    assert codes.min() == -128 and codes.max() <= 127
+    assert ((codes * scales - groups).abs() <= 0.501 * scales.abs())[codes != 127].all()
+    assert not codes[-1].any() and not scales[-1].any()
+
+
+def test_the_search_is_never_worse_than_its_first_try():
+    groups = random_tensor(200, 32)
+    first, best = (
+        (codes * scales - groups).square().sum(dim=-1)
+        for codes, scales in (round_groups(groups, 4, -8.0), search_scales(groups, 4))
+    )
+    assert (best <= first).all() and best.sum() < 0.95 * first.sum()
+
+
+def test_mixing_keeps_dot_products_undoes_itself_and_flattens_an_outlier():
+    a, b = random_tensor(2, 5, 32)
+    torch.testing.assert_close(mix(a) @ mix(b).T, a @ b.T)
+    torch.testing.assert_close(mix(mix(a)), a)
+    torch.testing.assert_close(mix(torch.eye(32)).abs(), torch.full((32, 32), 32**-0.5))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("inputs", [1, 31, 64, 70])
+def test_any_size_comes_back_nearly_as_it_was_from_its_bits_and_one_scale_a_group(bits, inputs):
+    weight = random_tensor(90, inputs)
+    assert error(restored(weight, bits), weight) < ERROR[bits]
+    stored = sum(part.nbytes for part in quantize(weight, bits))
+    assert stored == 90 * -(-inputs // 32) * (4 * bits + 2)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_group_of_zeros_or_of_extreme_weights_harms_no_other(bits):
+    sizes = torch.tensor([1, 0, 1e30, 1e-30]).repeat_interleave(32)
+    weight = random_tensor(40, 128) * sizes
+    for ours, exact in zip(restored(weight, bits).split(32, 1), weight.split(32, 1), strict=True):
+        assert error(ours, exact) < 1.1 * ERROR[bits] if exact.any() else not ours.any()
+
+
+def test_a_large_table_is_never_widened_whole(monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+                self.size = max(self.size, result.numel())
+            return result
+
+    table = random_tensor(200, 64).bfloat16()
+    whole = quantize(table, 8)
+    monkeypatch.setattr(rounding, "AT_ONCE", 2048)
+    with Largest() as largest:
+        pieces = quantize(table, 8)
+    assert largest.size == 2048 and all(map(torch.equal, pieces, whole))
+
+
+def test_balancing_spares_the_small_weights_of_a_large_input():
+    sizes = torch.ones(64).index_fill(0, torch.tensor([3, 40]), 8)
+    x, weight = random_tensor(50, 64) * sizes, random_tensor(90, 64, seed=1) / sizes
+    factors, exact = balance(weight), x @ weight.T
+    balanced = (x / factors) @ restored(weight * factors, 4).T
+    assert error(balanced, exact) < 0.7 * error(x @ restored(weight, 4).T, exact)
+    assert balance(torch.zeros(4, 8)).isfinite().all()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "gpt2"])
+def test_every_architecture_is_balanced_exactly_and_quantized_closely(model_type, tmp_path):
+    save_random(tmp_path, model_type, hidden_size=48)  # no whole number of groups
+    config, weights = real_weights(tmp_path)
+    for name in "self_attn.v_proj", "mlp.up_proj":
+        weights[f"layers.0.{name}.weight"][:, ::5] /= 4
+    exact = logits_of(build_model(config, weights, CPU, torch.float32))
+    factors = balance_layers(config, weights)
+    balanced = {name: weight * factors.get(name, 1) for name, weight in weights.items()}
+    assert factors["layers.0.self_attn.q_proj.weight"].max() == 4
+    assert error(logits_of(build_model(config, balanced, CPU, torch.float32)), exact) < 1e-5
+    int8, int4 = (
+        error(logits_of(build_quantized(config, weights, name, CPU, torch.float32)), exact)
+        for name in ("int8", "int4")
+    )
+    assert 0 < 4 * int8 < int4 < 0.4
+
+
+def test_looked_up_vectors_lie_end_to_end_even_if_the_last_group_is_padded():
+    table = QuantizedLinear(*quantize(random_tensor(9, 40), 8), 40, None)
+    assert QuantizedEmbedding(table, torch.float32)(torch.tensor([3, 1])).is_contiguous()
+
+
+def test_the_ranks_quantized_shards_add_up_to_nearly_the_whole_mlp():
+    config, weights = real_weights(TINY)
+    x, parts = random_tensor(5, config.hidden_size), [shard(config, weights, r, 2) for r in (0, 1)]
+    layers = [build_quantized(*part, "int8", CPU, torch.float32).layers[0] for part in parts]
+    whole = build_model(config, weights, CPU, torch.float32).layers[0]
+    *terms, exact = (layer.mlp(layer.post_attention_layernorm(x)) for layer in [*layers, whole])
+    assert error(sum(terms), exact) < 0.02
+
+
+def test_the_weights_shrink_and_the_bundled_model_still_opens_its_story_alike():
+    llms = [make_llm(**PLAIN | {"quantization": name}) for name in (None, "int8", "int4")]
+    floats, int8, int4 = (llm.engine.runner.worker.model_bytes for llm in llms)
+    assert int8 < 0.28 * floats and int4 < 0.62 * int8
+    first, *others = (answers(llm, PROMPTS[:1], exactly(3)) for llm in llms)
+    assert others == [first, first]
+
+
+def test_chunks_swap_forks_drafts_and_padding_do_not_change_a_quantized_answer(monkeypatch):
+    def tokens(llm):
+        params = SamplingParams(temperature=0, max_tokens=8, n=2, ignore_eos=True)
+        results = llm.generate([random_ids(9), random_ids(14, seed=1)], params, use_tqdm=False)
+        return [output.token_ids for result in results for output in result.outputs]
+
+    expected = tokens(make_llm(**PLAIN))
+    monkeypatch.setattr(Worker, "uses_graphs", True)
+    tight = {"max_kv_tokens": 32, "block_size": 4, "max_num_batched_tokens": 12, "max_num_seqs": 4}
+    llm = make_llm(**PLAIN, **tight, preemption_mode="swap", speculative_model="tiny-draft")
+    assert tokens(llm) == expected
+    assert llm.stats.swap_outs and llm.stats.draft_tokens and llm.engine.runner.worker.graphs
+
+
+def test_an_unknown_format_is_refused_with_the_choices():
+    assert_refused("tiny", "quantization.*'int8'.*'int4'.*'awq'", quantization="awq")
