@@ -24,7 +24,7 @@ class EngineConfig:
     dtype: str = "auto"  # of the arithmetic; "auto": float32 on a CPU, the checkpoint's on a GPU
     load_format: str = "auto"  # "dummy": random weights, for measuring
     gpu_memory_utilization: float = 0.9  # the cache grows until this share of the GPU is in use
-    attention_backend: str = "auto"  # kernels: reference, numba, triton, triton_fused, flash_attn
+    attention_backend: str = "auto"  # reference, tiled, numba, triton, triton_fused, flash_attn
     enforce_eager: bool = False  # on a GPU, do without CUDA graphs
     tensor_parallel_size: int = 1  # processes that each hold a slice of every layer
     speculative_model: str | Path | None = None  # a small model, or "ngram", to guess ahead
@@ -52,7 +52,7 @@ class EngineConfig:
         check_choice("dtype", self.dtype, "auto", "float32", "bfloat16", "float16")
         check_choice("load_format", self.load_format, "auto", "safetensors", "dummy")
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
-        backends = "auto", "reference", "numba", "triton", "triton_fused", "flash_attn"
+        backends = "auto", "reference", "tiled", "numba", "triton", "triton_fused", "flash_attn"
         check_choice("attention_backend", self.attention_backend, *backends)
         check_choice("enforce_eager", self.enforce_eager, True, False)
         check_int("tensor_parallel_size", self.tensor_parallel_size, 1)

@@ -1,6 +1,5 @@
 """The benchmark sends what it says, counts what came back, and never flatters a failure."""
 
-import json
 import random
 
 import numpy as np
@@ -14,14 +13,11 @@ from ..stepllm.bench import (
     Run,
     Timing,
     benchmark,
-    load_results,
     percentile,
-    save_results,
     table,
 )
-from ..stepllm.cli import main
 from .commands import assert_refused, stepllm
-from .runs import SHARED, SMALL, SMALL_FLAGS, known_timings
+from .runs import SHARED, SMALL, known_timings
 
 
 @pytest.fixture
@@ -107,44 +103,6 @@ def test_neither_the_warm_up_nor_an_earlier_run_fills_the_cache(traced):
     assert [[t.cached_tokens for t in run.timings] for run in runs] == [[0, 32, 32, 32]] * 2
 
 
-def test_the_command_saves_results_that_it_can_show_again(tmp_path, capsys):
-    results = tmp_path / "results.json"
-    flags = [*SMALL_FLAGS, "--concurrency", "1,3", "--attention-backend", "reference"]
-    assert main(["bench", *flags, "--output", str(results)]) == 0
-    printed = capsys.readouterr().out
-    assert main(["bench", "--report", str(results)]) == 0
-    assert capsys.readouterr().out == printed
-    saved = json.loads(results.read_bytes())
-    assert (saved["version"], saved["setup"]["model"]) == (1, "tiny")
-    assert [run["summary"]["output_tokens"] for run in saved["runs"]] == [12, 12]
-
-
-@pytest.mark.parametrize(
-    "change, cause",
-    [({"version": 2}, "version 2"), ({"format": "x"}, "not a result"), ({"runs": [{}]}, "damaged")],
-)
-def test_results_that_we_cannot_read_are_refused_and_kept(change, cause, known_run, tmp_path):
-    path = tmp_path / "results.json"
-    for _ in range(2):  # our own results may be replaced
-        save_results(path, [known_run])
-    assert load_results(path) == [known_run]
-    changed = json.loads(path.read_bytes()) | change
-    path.write_text(json.dumps(changed), encoding="utf-8")
-    with pytest.raises(ValueError, match=cause):
-        load_results(path)
-    with pytest.raises(ValueError, match="not overwritten"):
-        save_results(path, [known_run])
-    assert json.loads(path.read_bytes()) == changed
-
-
-def test_an_unrelated_file_stops_the_command_before_it_measures(tmp_path, capsys):
-    path = tmp_path / "holiday.png"
-    path.write_bytes(b"\x89PNG precious")
-    assert main(["bench", "--attention-backend", "reference", "--output", str(path)]) == 1
-    out, err = capsys.readouterr()
-    assert out == "" and "not overwritten" in err and path.read_bytes() == b"\x89PNG precious"
-
-
 @pytest.mark.parametrize(
     "line, cause",
     [
@@ -154,3 +112,9 @@ def test_an_unrelated_file_stops_the_command_before_it_measures(tmp_path, capsys
 )
 def test_a_workload_that_cannot_run_gives_one_line(line, cause):
     assert_refused(stepllm(*line.split()), cause)
+
+
+def test_the_command_has_a_column_for_each_load():
+    status, out, _ = stepllm("bench", "--workload", "single", "--concurrency", "1,2")
+    rows = {line[:17].strip(): line[17:].split() for line in out.splitlines()}
+    assert status == 0 and rows["output tokens"] == ["64", "64"]

@@ -1,114 +1,90 @@
-import numpy as np
+"""Attention in tiles gives the answer of plain attention, and never holds its table of scores."""
+
 import pytest
 import torch
+from torch.testing import assert_close
 
-from ..stepllm.kernels.cpu.flash_attention import (
-    attend_one,
-    flash_attention,
-    online_softmax,
-    paged_attention,
+from ..stepllm.kernels import tiled_attention
+from ..stepllm.kernels.tiled_attention import Running, TiledKVCache, online_softmax
+from ..stepllm.model.kv_cache import KVCache
+from .helpers import (
+    assert_greedy,
+    batch_of,
+    exactly,
+    make_llm,
+    model,
+    random_ids,
+    random_tensor,
 )
-from ..stepllm.kernels.cpu.simd import LANES, exp
-from ..stepllm.model import kv_cache
-from .helpers import SEED, assert_greedy, exactly, make_llm, random_ids
 
 
-def plain_attention(q, k, v):
-    """One query against [tokens, head_dim], in float64. q is already scaled."""
-    scores = k.astype(np.float64) @ q
-    weights = np.exp(scores - scores.max())
-    return weights / weights.sum() @ v
+@pytest.fixture
+def tiles(monkeypatch):
+    """Small tiles that fit neither the blocks nor each other. Lists the scores' shapes."""
+    shapes = []
+
+    def noting(so_far, scores, v):
+        shapes.append(scores.shape)
+        return online_softmax(so_far, scores, v)
+
+    monkeypatch.setattr(tiled_attention, "QUERY_TILE", 7)
+    monkeypatch.setattr(tiled_attention, "KEY_TILE", 10)
+    monkeypatch.setattr(tiled_attention, "online_softmax", noting)
+    return shapes
 
 
-def paged(lengths, kv_heads, block_size, head_dim, rng):
-    """Each request's keys and values, scattered over a pool whose unused slots hold NaN."""
-    width = -(-max(lengths) // block_size)
-    tables = rng.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
-    pool = np.full((2, tables.size, kv_heads, block_size, head_dim), np.nan, np.float32)
-    contents = [rng.standard_normal((2, kv_heads, n, head_dim), np.float32) for n in lengths]
-    for table, kv in zip(tables, contents, strict=True):
-        for position in range(kv.shape[2]):
-            pool[:, table[position // block_size], :, position % block_size] = kv[:, :, position]
-    return pool[0], pool[1], tables, contents
+def attend(cache_class, spans, dtype=torch.float32, spoil=None):
+    """Each request computes its span of positions, on a pool whose unwritten slots hold NaN."""
+    config, ends = model().config, [end for _, end in spans]
+    cache = cache_class(config, 4, len(spans) * max(ends), 0, dtype=dtype)
+    cache.pool.fill_(torch.nan)
+    sequences = [[0] * end for end in ends]
+    whole = batch_of(sequences, [0] * len(spans))
+    batch = batch_of(sequences, [start for start, _ in spans])
+    k, v = random_tensor(2, sum(ends), config.num_kv_heads, config.head_dim).to(dtype)
+    if spoil is not None:
+        v[spoil, 0, 0] = torch.inf
+    cache.write(0, k, v, whole.slots)
+    new = torch.isin(whole.slots, batch.slots)
+    q = random_tensor(len(batch.slots), 2 * config.num_kv_heads, config.head_dim, seed=1).to(dtype)
+    return cache.attend(0, q, k[new], v[new], batch)
 
 
-@pytest.mark.parametrize("scale", [0.2, 30], ids=["mild scores", "scores that overflow exp"])
-def test_one_query_over_shuffled_blocks_equals_plain_attention(scale):
-    rng = np.random.default_rng(SEED)
-    keys, values, tables, (kv,) = paged([37], 2, 8, 16, rng)
-    q = rng.standard_normal(16, np.float32) * scale
-    for length in 1, 8, 9, 37:
-        out = np.full(16, np.nan, np.float32)
-        attend_one(q, keys, values, 1, tables[0], length, np.empty(8, np.float32), out)
-        expected = plain_attention(q, kv[0, 1, :length], kv[1, 1, :length])
-        np.testing.assert_allclose(out, expected, atol=1e-4)
+@pytest.mark.parametrize("scale", [1, 200], ids=["mild scores", "scores that overflow exp"])
+def test_online_softmax_over_tiles_equals_softmax_over_the_whole(scale):
+    scores, v = scale * random_tensor(2, 3, 30), random_tensor(2, 30, 4, seed=1)
+    so_far = Running(torch.full((2, 3, 1), -torch.inf), torch.zeros(2, 3, 1), torch.zeros(2, 3, 4))
+    for tile in torch.arange(30).split(7):
+        so_far = online_softmax(so_far, scores[..., tile], v[:, tile])
+    assert_close(so_far.mixed / so_far.total, scores.softmax(dim=-1) @ v)
 
 
-def test_online_softmax_over_tiles_equals_softmax_over_the_whole():
-    rng = np.random.default_rng(SEED)
-    scores = rng.standard_normal((30, LANES), np.float32) * 3 + np.float32(100)
-    for row in range(30):  # each row, in some lane, lies so far above the rest that exp overflows
-        scores[row, 1 + row % (LANES // 2)] += 200 * (1 + row)
-    scores[25:, 0] = -np.inf
-    values = rng.standard_normal((30, 4), np.float32)
-    best, total = np.full(LANES, -np.inf, np.float32), np.zeros(LANES, np.float32)
-    mixed = np.zeros((4, LANES), np.float32)
-    for start in range(0, 30, 5):
-        tile = scores[start : start + 5].copy()
-        online_softmax(tile, best, total, np.empty(LANES, np.float32), mixed)
-        np.testing.assert_array_equal(best, scores[: start + 5].max(axis=0))
-        mixed += values[start : start + 5].T @ tile
-    expected = values.T @ torch.from_numpy(scores).softmax(dim=0).numpy()
-    np.testing.assert_allclose(mixed / total, expected, atol=1e-4)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+def test_a_ragged_batch_of_prefills_and_decodes_equals_plain_attention(tiles, dtype, tolerance):
+    spans = [(0, 1), (0, 33), (40, 41), (19, 31), (9, 10), (10, 11), (44, 45), (9, 11)]
+    expected = attend(KVCache, spans, dtype)
+    assert_close(attend(TiledKVCache, spans, dtype), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("group", "block_size", "head_dim"), [(1, 16, 32), (3, 16, 64), (2, 5, 144), (4, 1, 6)]
-)
-def test_a_ragged_batch_of_prefills_and_decodes_equals_plain_attention(group, block_size, head_dim):
-    rng = np.random.default_rng(SEED)
-    spans = [(0, 1), (0, 130), (200, 201), (90, 125), (15, 18), (31, 32)]  # new positions
-    keys, values, tables, contents = paged([end for _, end in spans], 2, block_size, head_dim, rng)
-    positions = np.concatenate([np.arange(*span) for span in spans])
-    owners = [i for i, span in enumerate(spans) for _ in range(*span)]
-    starts = np.cumsum([0] + [end - start for start, end in spans])
-    q = rng.standard_normal((2, len(positions) * group, head_dim), np.float32) / 4
-    for threads in 1, 3:
-        out = flash_attention(q, keys, values, (starts, positions, tables), threads)
-        for head, row in np.ndindex(q.shape[:2]):
-            k, v = contents[owners[row // group]][:, head, : positions[row // group] + 1]
-            assert np.abs(out[head, row] - plain_attention(q[head, row], k, v)).max() < 1e-4
+def test_no_table_is_larger_than_a_tile_and_the_future_is_skipped(tiles):
+    attend(TiledKVCache, [(0, 140)])
+    assert max(shape[-2:].numel() for shape in tiles) == 7 * 10
+    assert sum(shape[-2:].numel() for shape in tiles) < 0.55 * 140**2
 
 
-def test_the_kernels_exp_is_as_good_as_float32_and_zero_for_a_masked_score():
-    xs = np.linspace(-70, 0, 999, dtype=np.float32)
-    np.testing.assert_allclose([exp(x) for x in xs], np.exp(xs.astype(np.float64)), rtol=5e-6)
-    assert exp(np.float32(-np.inf)) == 0
+def test_decoding_requests_share_a_call_but_short_ones_are_not_padded_to_a_long_one(tiles):
+    attend(TiledKVCache, [(3, 4), (39, 40), (5, 6), (8, 9)])
+    assert sorted(shape[0] for shape in tiles) == [1, 1, 1, 1, 3]
 
 
-@pytest.mark.parametrize("backend", ["reference", "numba"])
-def test_each_backend_gives_the_tokens_of_transformers(backend):
-    llm = make_llm(attention_backend=backend, max_num_batched_tokens=100, max_kv_tokens=512)
-    prompts = [random_ids(length, length) for length in (300, 1, 17)]
+def test_an_overflowing_value_spoils_its_own_token_and_later_ones_only(tiles):
+    expected, out = (attend(TiledKVCache, [(0, 19)], spoil=token) for token in (None, 16))
+    assert_close(out[:16], expected[:16])
+    assert out[16:, 0].isnan().all()
+
+
+def test_the_engine_gives_the_tokens_of_transformers():
+    llm = make_llm(attention_backend="tiled", max_num_batched_tokens=300, max_kv_tokens=1024)
+    prompts = [random_ids(length, length) for length in (600, 1, 17)]
     for result in llm.generate(prompts, exactly(8), use_tqdm=False):
         assert_greedy(result)
-
-
-def test_the_kernel_reads_the_blocks_without_gathering_them(monkeypatch):
-    monkeypatch.delattr(kv_cache, "gather")
-    (result,) = make_llm().generate([random_ids(20)], exactly(4), use_tqdm=False)
-    assert_greedy(result)
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("tokens", [3, 70], ids=["one query at a time", "many"])
-def test_an_overflowing_value_spoils_its_own_token_and_later_ones_only(tokens, bad):
-    qkv = np.random.default_rng(SEED).standard_normal((tokens, 3, 16), np.float32)
-    keys, values = np.full((2, 1, 1, tokens, 16), np.nan, np.float32)
-    positions = np.arange(tokens)
-    layout = np.array([0, tokens]), positions, np.zeros((1, 1), np.int32)
-    expected = paged_attention(qkv, keys, values, positions, layout, 1)
-    qkv[-2, 2, 5] = bad
-    out = paged_attention(qkv, keys, values, positions, layout, 1)
-    np.testing.assert_array_equal(out[:-2], expected[:-2])
-    assert np.isnan(out[-2:]).all()

@@ -7,7 +7,6 @@ done, and one that arrives between two steps can take part in the next.
 import secrets
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Generator
 
@@ -20,7 +19,7 @@ from .outputs import CompletionOutput, RequestOutput
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Request, Sample
 from .scheduling.scheduler import Scheduler
 from .scheduling.stats import Stats, StepTrace
 from .text.chat import ChatTemplate
@@ -41,17 +40,11 @@ class Engine:
         self.sampling_defaults = read_sampling_defaults(folder)
         self.max_model_len = config.length_limit(self.model_config.max_positions)
         self.runner = Runner(config, folder)
-        self.scheduler = Scheduler(config, self.runner.max_kv_tokens, self.runner.num_warm)
+        self.scheduler = Scheduler(config, self.runner.max_kv_tokens)
         self.requests: dict[str, list[Request]] = {}  # unfinished prompts, each with its n samples
         self.lock = threading.RLock()  # held by the thread whose turn it is to drive the engine
         self.stats = Stats()
         self.trace: list[StepTrace] = []
-        if config.max_kv_tokens is None and self.runner.max_kv_tokens < self.max_model_len:
-            warnings.warn(
-                f"there is memory for a KV cache of only {self.runner.max_kv_tokens} tokens, so no "
-                f"request can use the whole context of {self.max_model_len}",
-                stacklevel=3,
-            )
 
     def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         """Check a prompt and work out when its answer must end."""
@@ -60,7 +53,6 @@ class Engine:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, got {params!r}")
         check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
-        check_int("prompt_logprobs", params.prompt_logprobs or 0, 0, self.model_config.vocab_size)
         token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
         check_room(len(token_ids), "max_model_len", self.max_model_len)
         check_room(len(token_ids), "max_kv_tokens", self.scheduler.kv.capacity)
@@ -133,10 +125,10 @@ class Engine:
         try:
             started = time.perf_counter()
             plan = self.scheduler.schedule()
-            results = self.runner.run(plan)
-            before = {r.request_id: self.requests[r.request_id] for r, _ in results}
-            lengths = {request: len(request.token_ids) for request, _ in results}
-            return self._update(plan, results, started)
+            samples = self.runner.run(plan)
+            before = {r.request_id: self.requests[r.request_id] for r, _ in samples}
+            lengths = {request: len(request.token_ids) for request, _ in samples}
+            return self._update(plan, samples, started)
         except BaseException:
             # Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
             # So the step is undone. All else can be computed again from the tokens before it.
@@ -147,28 +139,21 @@ class Engine:
             raise
 
     def _update(
-        self, plan: Plan, results: list[tuple[Request, Sample | Scores]], started: float
+        self, plan: Plan, samples: list[tuple[Request, Sample]], started: float
     ) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
-        gained = self._hand_out(plan, results)
+        gained = self._hand_out(plan, samples)
         self._record(plan, gained, started)
         self._fork_and_retire(plan)
         return self._answers(gained)
 
-    def _hand_out(
-        self, plan: Plan, results: list[tuple[Request, Sample | Scores]]
-    ) -> list[Request]:
-        """Note what was computed, and append scores and tokens. Return each token's request."""
+    def _hand_out(self, plan: Plan, samples: list[tuple[Request, Sample]]) -> list[Request]:
+        """Note what was computed and append the new tokens. Return the request of each."""
         for chunk in plan.chunks:
             chunk.request.num_computed_tokens = chunk.end
-        gained = []
-        for request, result in results:
-            if isinstance(result, Scores):
-                request.prompt_logprobs += result.logprobs
-            elif request.finish_reason is None:  # its scoring may have failed
-                request.append(result)
-                gained.append(request)
-        return gained
+        for request, sample in samples:
+            request.append(sample)
+        return [request for request, _ in samples]
 
     def _fork_and_retire(self, plan: Plan) -> None:
         """In this order: a first sample that ends at once still passes its blocks to the others."""
@@ -221,13 +206,11 @@ class Engine:
 
     def _output(self, samples: list[Request]) -> RequestOutput:
         first, completions = samples[0], list(map(self._completion, samples))
-        scores = None if first.params.prompt_logprobs is None else list(first.prompt_logprobs)
         return RequestOutput(
             first.request_id,
             first.prompt_token_ids,
             completions,
             first.num_cached_tokens,
-            scores,
             first.prompt,
         )
 

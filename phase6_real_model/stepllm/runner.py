@@ -6,15 +6,14 @@ import torch
 
 from .common.device import pick_device, pick_dtype
 from .engine_config import EngineConfig
-from .execution.memory import count_blocks, fit_to_host
+from .execution.memory import count_blocks
 from .loading.loader import load_model
 from .model.batch import build_batch
 from .model.kv_cache import KVCache
 from .model.model_config import read_config
 from .sampling.sampler import sample, with_forks
-from .sampling.scoring import take_scores
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Request, Sample
 
 
 class Runner:
@@ -23,8 +22,7 @@ class Runner:
         dtype = pick_dtype(config.dtype, self.device, read_config(folder).dtype)
         self.model = load_model(folder, self.device, dtype, config.load_format == "dummy")
         self.block_size = config.block_size
-        self.num_warm = count_blocks(config, self.model, self.device, dtype)
-        num_blocks = fit_to_host(config, self.model.config, self.device, dtype, self.num_warm)
+        num_blocks = count_blocks(config, self.model, self.device, dtype)
         self.max_kv_tokens = num_blocks * self.block_size
         num_swap_blocks = config.swap_blocks(self.max_kv_tokens)
         self.cache = KVCache(
@@ -32,12 +30,10 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[tuple[Request, Sample | Scores]]:
-        """Compute the chunks. Return any scores, then the next token of each that caught up."""
+    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
+        """Compute the plan's chunks, and return the next token of each request that caught up."""
         self.cache.move(plan.moves)
-        batch = build_batch(plan.chunks, self.block_size, plan.scored)
-        logits = self.model(batch.to(self.device), self.cache)
-        logits, scores = take_scores(logits, plan.scored)
+        logits = self.model(build_batch(plan.chunks, self.block_size).to(self.device), self.cache)
         requests = [chunk.request for chunk in plan.chunks if chunk.samples]
         logits, requests = with_forks(logits, requests)
-        return [*scores, *zip(requests, sample(logits, requests), strict=True)]
+        return list(zip(requests, sample(logits, requests), strict=True))

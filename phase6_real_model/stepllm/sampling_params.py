@@ -22,7 +22,6 @@ class SamplingParams:
     n: int = 1  # answers to this prompt
     stop: str | Sequence[str] | None = None  # end before any of these strings
     stop_token_ids: Sequence[int] | None = None  # end at any of these, as at end-of-sequence
-    prompt_logprobs: int | None = None  # score each prompt token, with this many of the likeliest
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -41,8 +40,6 @@ class SamplingParams:
             object.__setattr__(self, "seed", None)
         if self.logprobs is not None:
             check_int("logprobs", self.logprobs, 0)
-        if self.prompt_logprobs is not None:
-            check_int("prompt_logprobs", self.prompt_logprobs, 0)
         check_int("n", self.n, 1, 1024)
         for name in "stop", "stop_token_ids":  # kept as tuples, which the caller cannot change
             object.__setattr__(self, name, as_tuple(getattr(self, name)))

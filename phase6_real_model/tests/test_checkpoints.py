@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -207,28 +206,11 @@ def test_config_that_names_another_file_of_weights_is_refused(folder):
     assert_refused(folder, "transformers_weights")
 
 
-def test_adapter_is_refused_with_or_without_its_base(folder):
+def test_adapter_is_refused(folder):
     (folder / "adapter_config.json").write_text("{}", encoding="utf-8")
     assert_refused(folder, "PEFT adapter")
     with pytest.raises(ValueError, match="PEFT adapter"):
         load_model(folder)
-    (folder / "config.json").unlink()
-    assert_refused(folder, "PEFT adapter")
-
-
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
-    assert_refused(tmp_path / "model-Q4_0.gguf", "GGUF is not supported")
-    assert_refused(tmp_path, "GGUF is not supported")
-
-
-def test_gated_model_says_to_log_in(empty_hub_cache, monkeypatch):
-    def deny(*_, **__):
-        response = Mock(status_code=403, headers={})
-        raise huggingface_hub.errors.GatedRepoError("403 Client Error", response=response)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", deny)
-    assert_refused("someone/stories", "log in: hf auth login")
 
 
 def test_ids_that_the_tokenizer_does_not_know_do_no_harm(folder):
@@ -239,3 +221,25 @@ def test_ids_that_the_tokenizer_does_not_know_do_no_harm(folder):
     assert len(known) < 12
     assert output.text == tokenizer().decode(known)
     assert_greedy(result, reference)
+
+
+def test_model_is_downloaded_if_the_cache_lacks_a_shard_and_then_never_again(tmp_path, monkeypatch):
+    hub, cache, asked = tmp_path / "hub", tmp_path / "cache", []
+    reference = save_random(hub, "llama", max_shard_size="110KB")
+    shutil.copy(TINY / "tokenizer.json", hub)
+    (hub / "consolidated.safetensors").write_bytes(b"another copy")
+    shutil.copytree(hub, cache, ignore=shutil.ignore_patterns("model-00002*", "consolidated*"))
+
+    def snapshot_download(name, allow_patterns, revision, local_files_only):
+        if not local_files_only:
+            asked.extend(allow_patterns)
+            for file in filter(lambda file: (hub / file).exists(), allow_patterns):
+                shutil.copy(hub / file, cache)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert_same_model("someone/stories", reference)
+    assert asked and not (cache / "consolidated.safetensors").exists()
+    asked.clear()
+    assert_same_model("someone/stories", reference)
+    assert not asked

@@ -7,10 +7,8 @@ done, and one that arrives between two steps can take part in the next.
 import secrets
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Generator
-from dataclasses import replace
 
 from .common.checks import check_int
 from .common.process import refuse_forked_process
@@ -18,11 +16,10 @@ from .engine_config import EngineConfig
 from .loading.hub import find_model
 from .model.model_config import read_config, read_sampling_defaults
 from .outputs import CompletionOutput, RequestOutput
-from .overlap import Overlap
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Request, Sample
 from .scheduling.scheduler import Scheduler
 from .scheduling.stats import Stats, StepTrace
 from .text.chat import ChatTemplate
@@ -43,19 +40,12 @@ class Engine:
         self.sampling_defaults = read_sampling_defaults(folder)
         self.max_model_len = config.length_limit(self.model_config.max_positions)
         self.runner = Runner(config, folder)
-        self.scheduler = Scheduler(config, self.runner.max_kv_tokens, self.runner.num_warm)
+        self.scheduler = Scheduler(config, self.runner.max_kv_tokens)
         self.requests: dict[str, list[Request]] = {}  # unfinished prompts, each with its n samples
         self.closed = False
         self.lock = threading.RLock()  # held by the thread whose turn it is to drive the engine
         self.stats = Stats()
         self.trace: list[StepTrace] = []
-        self.overlap = Overlap(self.scheduler, self.runner, self.stats) if config.overlaps else None
-        if config.max_kv_tokens is None and self.runner.max_kv_tokens < self.max_model_len:
-            warnings.warn(
-                f"there is memory for a KV cache of only {self.runner.max_kv_tokens} tokens, so no "
-                f"request can use the whole context of {self.max_model_len}",
-                stacklevel=3,
-            )
 
     def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         """Check a prompt and work out when its answer must end."""
@@ -64,7 +54,6 @@ class Engine:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, got {params!r}")
         check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
-        check_int("prompt_logprobs", params.prompt_logprobs or 0, 0, self.model_config.vocab_size)
         token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
         check_room(len(token_ids), "max_model_len", self.max_model_len)
         check_room(len(token_ids), "max_kv_tokens", self.scheduler.kv.capacity)
@@ -111,8 +100,6 @@ class Engine:
         # Until it has forked, the scheduler knows only the first sample.
         for request in samples[:1] if samples and samples[0].forks else unfinished(samples):
             self.scheduler.remove(request)
-        if self.overlap:
-            self.overlap.settle()
 
     def has_unfinished_requests(self) -> bool:
         return bool(self.requests)
@@ -123,7 +110,6 @@ class Engine:
             self.closed = True
             self.requests.clear()
             self.scheduler.restart([])
-            self.overlap = None
             self.runner.close()
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
@@ -148,61 +134,37 @@ class Engine:
             return []
         before, lengths = {}, {}
         try:
-            started, books = time.perf_counter(), None
-            if self.overlap:
-                plan = self.overlap.begin()
-                books = self._books(plan)  # before the next step is written into them
-                results = self.overlap.finish(plan)
-            else:
-                plan = self.scheduler.schedule()
-                results = self.runner.run(plan)
-                self.scheduler.advance(plan)
-            before = {r.request_id: self.requests[r.request_id] for r, _ in results}
-            lengths = {request: len(request.token_ids) for request, _ in results}
-            return self._update(plan, results, books, started)
+            started = time.perf_counter()
+            plan = self.scheduler.schedule()
+            samples = self.runner.run(plan)
+            before = {r.request_id: self.requests[r.request_id] for r, _ in samples}
+            lengths = {request: len(request.token_ids) for request, _ in samples}
+            return self._update(plan, samples, started)
         except BaseException:
             # Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
             # So the step is undone. All else can be computed again from the tokens before it.
             for request, length in lengths.items():
                 request.rewind(length)
             self.requests = before | self.requests
-            requests = [r for samples in self.requests.values() for r in unfinished(samples)]
-            if self.overlap:
-                self.overlap.abandon(requests)
-            self.scheduler.restart(requests)
+            self.scheduler.restart([r for g in self.requests.values() for r in unfinished(g)])
             raise
 
     def _update(
-        self,
-        plan: Plan,
-        results: list[tuple[Request, Sample | Scores]],
-        books: StepTrace | None,
-        started: float,
+        self, plan: Plan, samples: list[tuple[Request, Sample]], started: float
     ) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
-        gained = self._hand_out(results)
-        self._forget_rejected_drafts(plan)
-        self._record(books or self._books(plan), gained, started)
+        gained = self._hand_out(plan, samples)
+        self._record(plan, gained, started)
         self._fork_and_retire(plan)
-        if self.overlap:
-            self.overlap.settle()
         return self._answers(gained)
 
-    def _hand_out(self, results: list[tuple[Request, Sample | Scores]]) -> list[Request]:
-        """Append scores and tokens. Return each token's request."""
-        gained = []
-        for request, result in results:
-            if isinstance(result, Scores):
-                request.prompt_logprobs += result.logprobs
-            elif request.finish_reason is None:  # its scoring or an earlier draft may have ended it
-                request.append(result)
-                gained.append(request)
-        return gained
-
-    def _forget_rejected_drafts(self, plan: Plan) -> None:
+    def _hand_out(self, plan: Plan, samples: list[tuple[Request, Sample]]) -> list[Request]:
+        """Note what was computed and append the new tokens. Return the request of each."""
         for chunk in plan.chunks:
-            if chunk.max_drafts and chunk.request.finish_reason != "error":
-                self.scheduler.kv.roll_back(chunk)
+            chunk.request.num_computed_tokens = chunk.end
+        for request, sample in samples:
+            request.append(sample)
+        return [request for request, _ in samples]
 
     def _fork_and_retire(self, plan: Plan) -> None:
         """In this order: a first sample that ends at once still passes its blocks to the others."""
@@ -225,15 +187,13 @@ class Engine:
             if samples[0].streamed or request_id not in self.requests
         ]
 
-    def _books(self, plan: Plan) -> StepTrace:
-        """The step's record, but for its time and its tokens."""
+    def _record(self, plan: Plan, gained: list[Request], started: float) -> None:
         kv, name = self.scheduler.kv, self._name
-        drafted = [chunk for chunk in plan.chunks if chunk.num_drafts]
         traced = self.scheduler.running if self.config.trace else []  # tables are slow to copy
-        return StepTrace(
-            seconds=0,
+        step = StepTrace(
+            seconds=time.perf_counter() - started,
             computed={name(chunk.request): len(chunk.token_ids) for chunk in plan.chunks},
-            generated={},
+            generated=dict(Counter(name(r) for r in gained if r.finish_reason != "error")),
             kv_used=kv.used_tokens(self.scheduler.running),
             kv_reserved=kv.reserved_tokens,
             preempted=[name(request) for request in plan.preempted],
@@ -241,13 +201,7 @@ class Engine:
             cached_tokens=plan.cached_tokens,
             moves=plan.moves,
             block_tables={name(r): list(r.blocks) for r in traced},
-            drafts={name(chunk.request): chunk.drafts for chunk in drafted},
-            accepted={name(chunk.request): chunk.count_accepted() for chunk in drafted},
         )
-
-    def _record(self, books: StepTrace, gained: list[Request], started: float) -> None:
-        generated = Counter(self._name(r) for r in gained if r.finish_reason != "error")
-        step = replace(books, seconds=time.perf_counter() - started, generated=dict(generated))
         self.stats.add_step(step)
         if self.config.trace:
             self.trace.append(step)
@@ -263,13 +217,11 @@ class Engine:
 
     def _output(self, samples: list[Request]) -> RequestOutput:
         first, completions = samples[0], list(map(self._completion, samples))
-        scores = None if first.params.prompt_logprobs is None else list(first.prompt_logprobs)
         return RequestOutput(
             first.request_id,
             first.prompt_token_ids,
             completions,
             first.num_cached_tokens,
-            scores,
             first.prompt,
         )
 

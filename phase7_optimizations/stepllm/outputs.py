@@ -20,8 +20,6 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int  # prompt tokens that came from the prefix cache
-    # If asked for, one entry for each prompt token. The first is None: nothing came before it.
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     prompt: str | None = None  # None if it was given as token ids
 
     @property

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import re
 import shutil
 
 import huggingface_hub
@@ -11,16 +10,13 @@ import pytest
 import tokenizers as tk
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..stepllm import TINY
 from ..stepllm.loading.hub import find_model
 from .helpers import SEED, assert_greedy, assert_logprobs, exactly, make_llm, random_ids
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
-GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-slow = pytest.mark.skipif(os.environ.get("STEPLLM_SLOW") != "1", reason="slow: set STEPLLM_SLOW=1")
 TABLE = "model.embed_tokens.weight"
 SMALL = {
     "vocab_size": 800,  # More than the bundled tokenizer has.
@@ -30,19 +26,12 @@ SMALL = {
     "max_position_embeddings": 128,
     "bos_token_id": None,
     "eos_token_id": None,
-    "pad_token_id": None,
-}
-OWN = {
-    "mistral": {"sliding_window": None},
-    "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 35},
-    "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19},
 }
 
 
 def save_random(folder, model_type, max_shard_size="5GB", dtype=torch.float32, **settings):
     """Save a model whose every parameter matters, norms and biases too. Return it in float32."""
-    decoder = {} if model_type == "gpt2" else {"intermediate_size": 96, "num_key_value_heads": 2}
-    decoder |= OWN.get(model_type, {})
+    decoder = {"intermediate_size": 96, "num_key_value_heads": 2}
     config = AutoConfig.for_model(model_type, **SMALL | decoder | settings)
     generator = torch.Generator().manual_seed(SEED)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False)
@@ -54,25 +43,8 @@ def save_random(folder, model_type, max_shard_size="5GB", dtype=torch.float32, *
     return load_reference(folder)
 
 
-def save_biased(folder, model_type, **settings):
-    """A mixture whose first router sends every token to expert 1, and none to expert 0.
-
-    A router has no bias of its own. So every token gets one large number that it keeps, and the
-    router reads that.
-    """
-    model = save_random(folder, model_type, **settings)
-    model.model.embed_tokens.weight[:, 0] = 8
-    model.model.layers[0].post_attention_layernorm.weight[0] = 0.2
-    router = next(p for name, p in model.named_parameters() if re.search(r"gate\.|router", name))
-    router[:2] = 0
-    router[:2, 0] = torch.tensor([-2.0, 2.0])
-    model.save_pretrained(folder)
-    return model
-
-
 def load_reference(folder):
-    plain = {"dtype": torch.float32, "experts_implementation": "eager"}  # It takes odd sizes too.
-    return AutoModelForCausalLM.from_pretrained(folder, **plain).requires_grad_(False)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 def assert_same_model(folder, reference):
@@ -82,33 +54,6 @@ def assert_same_model(folder, reference):
     for result in llm.generate(prompts, exactly(4, logprobs=20), use_tqdm=False):
         assert_greedy(result, reference)
         assert_logprobs(result, reference)
-
-
-def assert_same_when_cramped(folder, reference, **options):
-    """The same, with prompts cut into chunks and so little cache that requests are preempted."""
-    cramped = {"max_kv_tokens": 48, "block_size": 4, "max_num_batched_tokens": 13}
-    llm = make_llm(folder, **cramped | options)
-    prompts = [random_ids(length, seed=length) for length in (30, 3, 9)]
-    for result in llm.generate(prompts, exactly(8, logprobs=20), use_tqdm=False):
-        assert_greedy(result, reference)
-        assert_logprobs(result, reference)
-    assert llm.stats.preemptions
-    return llm
-
-
-def assert_same_chat(name):
-    """A real model gets the prompt that `transformers` would give it, and gives the same answer."""
-    folder, chat = from_hub(name), [{"role": "user", "content": "Is 1234 odd?\n\n1. 🐼"}]
-    llm = make_llm(folder, max_kv_tokens=512, max_num_batched_tokens=64)
-    (result,) = llm.chat(chat, exactly(12, logprobs=5), use_tqdm=False)
-    del llm  # Memory may not hold both.
-    gc.collect()
-    theirs = AutoTokenizer.from_pretrained(folder)
-    expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert result.prompt_token_ids == expected
-    reference = load_reference(folder)
-    assert_greedy(result, reference)
-    assert_logprobs(result, reference)
 
 
 def piece_tokenizer(old_layout=False):
@@ -156,10 +101,9 @@ def from_hub(name):
 
     STEPLLM_REQUIRE=smollm2 turns that skip into a failure for SmolLM2.
     """
-    weights = "model.safetensors" + (".index.json" if name == SMOLLM3 else "")
-    if not isinstance(huggingface_hub.try_to_load_from_cache(name, weights), str):
+    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
         try:
-            url = huggingface_hub.hf_hub_url(name, weights)
+            url = huggingface_hub.hf_hub_url(name, "model.safetensors")
             huggingface_hub.get_hf_file_metadata(url, timeout=5)
         except Exception as error:
             required = name == SMOLLM2 and "smollm2" in os.environ.get("STEPLLM_REQUIRE", "")

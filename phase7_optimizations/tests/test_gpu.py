@@ -12,9 +12,6 @@ from ..stepllm.model.kv_cache import KVCache
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 PROMPTS = [list(range(40 + n, 45 + 12 * n)) for n in range(5)]
-ALL_GRAPHS = {"max_cudagraph_capture_size": 64, "max_num_batched_tokens": 80}
-OVERLAP = {"async_scheduling": True}
-FUSED = {"attention_backend": "triton_fused"}
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
@@ -41,23 +38,9 @@ def assert_greedy(tolerance=1e-3, **options):
         {"enforce_eager": True},
         {"attention_backend": "reference"},
         {"max_num_batched_tokens": 7},
-        {"speculative_model": "tiny"},
         {"dtype": "auto", "tolerance": 0.5},
-        {"quantization": "int8", "tolerance": 0.5},
         pytest.param({"device": "cuda:1"}, marks=needs_two),
         pytest.param({"tensor_parallel_size": 2}, marks=needs_two),
-        FUSED,
-        FUSED | {"dtype": "auto", "tolerance": 0.5},
-        FUSED | {"enforce_eager": True},
-        FUSED | {"speculative_model": "tiny"},
-        FUSED | {"quantization": "int8", "tolerance": 0.5},
-        pytest.param(FUSED | {"tensor_parallel_size": 2}, marks=needs_two),
-        ALL_GRAPHS,
-        ALL_GRAPHS | {"speculative_model": "tiny"},
-        ALL_GRAPHS | FUSED | {"dtype": "auto", "tolerance": 0.5},
-        OVERLAP,
-        OVERLAP | {"enforce_eager": True, "max_num_batched_tokens": 7},
-        OVERLAP | ALL_GRAPHS | FUSED | {"max_kv_tokens": 128, "preemption_mode": "swap"},
     ],
     ids=str,
 )
@@ -91,18 +74,6 @@ def test_the_host_waits_for_the_gpu_once_in_a_step(eager):
             torch.cuda.set_sync_debug_mode("default")
     waits = [w for w in caught if "called a synchronizing CUDA operation" in str(w.message)]
     assert len(waits) == llm.stats.forward_calls
-
-
-@needs_gpu
-def test_with_overlap_the_host_waits_for_nothing_but_the_event_behind_the_tokens():
-    seeded = SamplingParams(top_k=9, top_p=0.9, presence_penalty=1, ignore_eos=True, seed=0)
-    with LLM(**OVERLAP | ALL_GRAPHS) as llm:
-        torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
-        try:
-            results = llm.generate(PROMPTS[:3], [seeded, GREEDY, SamplingParams(ignore_eos=True)])
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert [len(result.outputs[0].token_ids) for result in results] == [16, 24, 16]
 
 
 @needs_gpu

@@ -63,20 +63,13 @@ def play(llm, finger):
     )
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        TIGHT | {"preemption_mode": "swap"},
-        {"speculative_model": "tiny-draft"},
-        TIGHT | {"async_scheduling": True},
-    ],
-)
+@pytest.mark.parametrize("options", [TIGHT | {"preemption_mode": "swap"}])
 def test_interrupt_at_any_line_of_a_step_loses_and_repeats_nothing(options):
     llm, watcher, moments = make_llm(max_steps=10**7, **options), Finger(), defaultdict(list)
     play(llm, Finger())  # The tokenizer learns some tokens' texts, so this run goes another way.
     expected = play(llm, watcher)
     assert {name for name, *_ in expected} == set(REQUESTS)
-    assert llm.stats.preemptions or llm.stats.accepted_tokens
+    assert llm.stats.preemptions
     for moment, line in enumerate(watcher.lines, start=1):
         moments[line].append(moment)
     rng = random.Random(SEED)

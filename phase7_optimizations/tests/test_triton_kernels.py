@@ -16,12 +16,9 @@ import torch
 
 from ..stepllm import LLM, SamplingParams
 from ..stepllm.common.device import pick_dtype
-from ..stepllm.execution.worker import Worker
 from ..stepllm.kernels import backends
 from ..stepllm.model.batch import dummy_batch, indices
 from ..stepllm.model.rope import rotation_at
-from ..stepllm.quantization.rounding import dequantize, quantize
-from ..stepllm.tensor_parallel.group import why_unavailable
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
@@ -32,7 +29,6 @@ pytestmark = pytest.mark.skipif(not CAN_RUN, reason="needs Triton, on a GPU or i
 if CAN_RUN:
     from ..stepllm.kernels.gpu import fused_kernels
     from ..stepllm.kernels.gpu.flash_attention import flash_attention
-    from ..stepllm.kernels.gpu.quantized_linear import quantized_linear
 
 FULL, HALF = torch.float32, pick_dtype("auto", DEVICE, torch.bfloat16) if ON_GPU else torch.float16
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -197,17 +193,6 @@ def test_swiglu_equals_float64(dtype, scale):
     assert_near(fused_kernels.swiglu(gate_up), gate * gate.sigmoid() * up)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("rows, outputs, inputs, dtype", [(1, 5, 3, FULL), (17, 70, 100, HALF)])
-def test_the_quantized_product_equals_its_definition(bits, rows, outputs, inputs, dtype):
-    x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs) / inputs**0.5
-    weight[0], weight[1, :32], weight[2] = 0, 0, weight[2] * 1e-20
-    stored, bias = quantize(weight, bits), randn(outputs, dtype=dtype)
-    exact = x.double() @ dequantize(*stored, inputs).double().T
-    assert_near(quantized_linear(x, *stored, None), exact)
-    assert_near(quantized_linear(x, *stored, bias), exact + bias)
-
-
 def run(backend, model="tiny", **options):
     """Three tokens for two prompts, in chunks, so that prefill and decode share steps."""
     defaults = {"max_num_seqs": 2, "max_num_batched_tokens": 12, "max_kv_tokens": 512}
@@ -215,8 +200,7 @@ def run(backend, model="tiny", **options):
     llm = LLM(model, attention_backend=backend, **options)
     llm.engine.runner.worker.cache.pool.fill_(torch.nan)
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=0)
-    with llm:
-        results = llm.generate([list(range(40, 58)), [90, 91]], params, use_tqdm=False)
+    results = llm.generate([list(range(40, 58)), [90, 91]], params, use_tqdm=False)
     outputs = [result.outputs[0] for result in results]
     logprobs = [e.logprob for output in outputs for step in output.logprobs for e in step.values()]
     return [output.token_ids for output in outputs], logprobs
@@ -232,38 +216,14 @@ def test_the_engine_gives_the_reference_tokens():
     assert_like_reference("triton")
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gpt2", "granitemoe"])
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_other_architectures_give_the_reference_tokens(model_type, quantization, tmp_path):
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
+def test_other_architectures_give_the_reference_tokens(model_type, tmp_path):
     config = {"model_type": model_type, "vocab_size": 100, "head_dim": 24}
-    if model_type == "gpt2":
-        config |= {"n_embd": 48, "n_layer": 1, "n_head": 2, "n_positions": 32}
-    else:
-        config |= {"hidden_size": 40, "intermediate_size": 50, "num_hidden_layers": 1}
-        config |= {"num_attention_heads": 3, "num_key_value_heads": 1}
-        config |= {"max_position_embeddings": 32, "num_local_experts": 3}
+    config |= {"hidden_size": 40, "intermediate_size": 50, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 3, "num_key_value_heads": 1}
+    config |= {"max_position_embeddings": 32}
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    options = {"load_format": "dummy", "block_size": 3, "quantization": quantization}
-    assert_like_reference("triton", model=tmp_path, **options)
-
-
-@pytest.mark.skipif(os.environ.get("STEPLLM_SLOW") != "1", reason="slow: set STEPLLM_SLOW=1")
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"quantization": "int4", "speculative_model": "tiny-draft"},
-        {"tensor_parallel_size": 2, "dtype": "float16", "tolerance": 0.05},
-        {"speculative_model": "ngram"},
-    ],
-    ids=str,
-)
-def test_the_fused_backend_combines_with_graphs_and_the_other_options(monkeypatch, options):
-    if "tensor_parallel_size" in options:
-        if why_unavailable() or (ON_GPU and torch.cuda.device_count() < 2):
-            pytest.skip("needs two ranks")
-    else:  # on a CPU, the graphs' buffers and padding are used all the same
-        monkeypatch.setattr(Worker, "uses_graphs", property(lambda w: "triton" in w.backend.name))
-    assert_like_reference("triton_fused", max_model_len=32, **options)
+    assert_like_reference("triton", model=tmp_path, load_format="dummy", block_size=3)
 
 
 def flash_attn_varlen_func(

@@ -19,7 +19,6 @@ from ..stepllm.kernels.backends import flash_attn_needs, pick_backend
 from ..stepllm.loading.loader import empty_model
 from ..stepllm.model.batch import Batch, indices
 from ..stepllm.model.model_config import read_config
-from ..stepllm.quantization.rounding import quantize
 
 if HAS_TRITON := find_spec("triton"):
     import triton
@@ -180,17 +179,3 @@ def test_warming_up_compiles_all_that_any_step_needs(monkeypatch, capability, dt
     kernels = compile_all_steps(monkeypatch, capability, dtype, head_dim, fuse, TritonKVCache)
     others = "merge_splits", "norm_and_rotate_heads", "rms_norm_row", "swiglu_tile", "write_token"
     assert kernels == {"attend_tile": 1 if capability == 75 else 2, **dict.fromkeys(others, 1)}
-
-
-@pytest.mark.parametrize("capability, bits", [(75, 4), (80, 4), (90, 8)])
-def test_the_quantized_product_compiles_once_for_any_number_of_rows(monkeypatch, capability, bits):
-    from ..stepllm.kernels.gpu.quantized_linear import quantized_linear
-
-    compiled = compile_instead_of_launching(monkeypatch, capability)
-    stored = quantize(torch.ones(128, 256), bits)
-    dtype = torch.float16 if capability == 75 else torch.bfloat16
-    for rows in 1, 16, 33:
-        quantized_linear(torch.ones(rows, 256, dtype=dtype), *stored, None)
-    (kernel,) = compiled
-    assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED[capability] * 1024
-    assert capability == 75 or "mma" in kernel.asm["ptx"]

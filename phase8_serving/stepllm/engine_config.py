@@ -24,14 +24,9 @@ class EngineConfig:
     dtype: str = "auto"  # of the arithmetic; "auto": float32 on a CPU, the checkpoint's on a GPU
     load_format: str = "auto"  # "dummy": random weights, for measuring
     gpu_memory_utilization: float = 0.9  # the cache grows until this share of the GPU is in use
-    attention_backend: str = "auto"  # kernels: reference, numba, triton, triton_fused, flash_attn
+    attention_backend: str = "auto"  # kernels: reference, tiled, triton, flash_attn
     enforce_eager: bool = False  # on a GPU, do without CUDA graphs
     tensor_parallel_size: int = 1  # processes that each hold a slice of every layer
-    speculative_model: str | Path | None = None  # a small model, or "ngram", to guess ahead
-    num_speculative_tokens: int = 4  # guesses per request and step
-    quantization: str | None = None  # "int8" or "int4": smaller, faster, and other answers
-    max_cudagraph_capture_size: int = 0  # steps of up to this many tokens get a graph, of any kind
-    async_scheduling: bool = False  # launch the next step before reading this one's tokens
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | Path):
@@ -52,27 +47,10 @@ class EngineConfig:
         check_choice("dtype", self.dtype, "auto", "float32", "bfloat16", "float16")
         check_choice("load_format", self.load_format, "auto", "safetensors", "dummy")
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
-        backends = "auto", "reference", "numba", "triton", "triton_fused", "flash_attn"
+        backends = "auto", "reference", "tiled", "triton", "flash_attn"
         check_choice("attention_backend", self.attention_backend, *backends)
         check_choice("enforce_eager", self.enforce_eager, True, False)
         check_int("tensor_parallel_size", self.tensor_parallel_size, 1)
-        if not isinstance(self.speculative_model, str | Path | None):
-            raise ValueError(f"speculative_model must be a name, got {self.speculative_model!r}")
-        check_int("num_speculative_tokens", self.num_speculative_tokens, 1)
-        check_choice("quantization", self.quantization, None, "int8", "int4")
-        check_int("max_cudagraph_capture_size", self.max_cudagraph_capture_size, 0)
-        if self.max_cudagraph_capture_size and self.attention_backend == "flash_attn":
-            raise ValueError("max_cudagraph_capture_size needs one of the Triton backends")
-        check_choice("async_scheduling", self.async_scheduling, True, False)
-
-    @property
-    def max_drafts(self) -> int:
-        return 0 if self.speculative_model is None else self.num_speculative_tokens
-
-    @property
-    def overlaps(self) -> bool:
-        """Drafts continue the last token, and other ranks are sent it: then every step waits."""
-        return self.async_scheduling and not self.max_drafts and self.tensor_parallel_size == 1
 
     def length_limit(self, max_positions: int) -> int:
         """`max_model_len`, for a model that was trained on that many positions."""

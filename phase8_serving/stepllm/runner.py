@@ -1,85 +1,36 @@
 """The tensor side of the engine: it turns a plan into one forward call, and logits into tokens."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from .engine_config import EngineConfig
-from .execution.memory import fit_to_host
 from .execution.worker import Worker
 from .model.batch import build_batch
-from .model.model_config import read_config
-from .sampling.pending import PendingTokens
-from .sampling.sampler import choose, sample, with_forks
-from .sampling.scoring import take_scores
+from .sampling.sampler import sample, with_forks
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
-from .speculation.drafters import make_drafter
-from .speculation.speculative import DraftProbs, verify
-
-
-@dataclass
-class Flight:
-    """A forward call that has been launched. On a GPU its logits may not have been computed yet."""
-
-    plan: Plan
-    logits: Tensor
-    draft_probs: DraftProbs
+from .scheduling.request import Request, Sample
 
 
 class Runner:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         self.worker = start_worker(config, folder)
-        try:
-            self.drafter = make_drafter(config, folder)
-            self.num_warm = self.worker.count_blocks(self.drafter.block_bytes)
-            kind = read_config(folder), self.worker.device, self.worker.dtype
-            num_blocks = fit_to_host(config, *kind, self.num_warm, self.drafter.block_bytes)
-            self.worker.allocate_cache(num_blocks)
-            self.drafter.allocate_cache(num_blocks)
-        except BaseException:
-            self.worker.close()  # it may have started processes
-            raise
+        num_blocks = self.worker.count_blocks()
+        self.worker.allocate_cache(num_blocks)
         self.block_size = config.block_size
         self.max_kv_tokens = num_blocks * self.block_size
 
-    def run(self, plan: Plan) -> list[tuple[Request, Sample | Scores]]:
-        """Compute the chunks. Return any scores, then the next tokens of each that caught up."""
-        return self.collect(self.launch(plan))
-
     @torch.inference_mode()
-    def launch(self, plan: Plan, previous: PendingTokens | None = None) -> Flight:
-        """Start the forward call. The plan may have placeholders for the `previous` tokens."""
-        draft_probs = self.drafter.propose(plan)
-        batch = build_batch(plan.chunks, self.block_size, plan.scored)
-        if previous is not None:
-            batch.token_ids = previous.fill_in(batch.token_ids)
-        return Flight(plan, self.worker.forward(batch, plan.moves), draft_probs)
-
-    @torch.inference_mode()
-    def draw(self, flight: Flight) -> tuple[list[Request], PendingTokens]:
-        """For a step that yields one token for each row and nothing else: start drawing them."""
-        requests = [chunk.request for chunk in flight.plan.chunks if chunk.samples]
-        token_ids = choose(flight.logits, requests, self.worker.backend.keep_top_p)
-        return requests, PendingTokens(flight.logits, token_ids)
-
-    @torch.inference_mode()
-    def collect(self, flight: Flight) -> list[tuple[Request, Sample | Scores]]:
-        """For any step: draw its tokens, and wait for them."""
-        plan, draft_probs = flight.plan, flight.draft_probs
-        logits, scores = take_scores(flight.logits, plan.scored)
-        chunks = [chunk for chunk in plan.chunks if chunk.samples]
-        top_p = self.worker.backend.keep_top_p
-        if any(chunk.num_drafts for chunk in chunks):
-            return [*scores, *verify(logits, chunks, draft_probs, top_p)]
-        logits, requests = with_forks(logits, [chunk.request for chunk in chunks])
-        return [*scores, *zip(requests, sample(logits, requests, top_p), strict=True)]
+    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
+        """Compute the plan's chunks, and return the next token of each request that caught up."""
+        batch = build_batch(plan.chunks, self.block_size)
+        logits = self.worker.forward(batch, plan.moves)
+        requests = [chunk.request for chunk in plan.chunks if chunk.samples]
+        logits, requests = with_forks(logits, requests)
+        return list(zip(requests, sample(logits, requests), strict=True))
 
     def close(self) -> None:
         self.worker.close()
-        self.drafter.close()
 
 
 def start_worker(config: EngineConfig, folder: Path) -> Worker:

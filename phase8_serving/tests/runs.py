@@ -4,7 +4,6 @@ from ..stepllm.bench import Timing, Workload
 
 SMALL = Workload(num_requests=6, prompt_len=(4, 12), output_len=(3, 9))
 SHARED = Workload(num_requests=4, prompt_len=(8, 8), output_len=(4, 4), shared_len=32)
-SMALL_FLAGS = ["--num-requests", "3", "--prompt-len", "4-12", "--output-len", "4"]
 
 
 def known_timings():

@@ -49,22 +49,6 @@ def server_process(*arguments):
             process.kill()
 
 
-@contextmanager
-def open_file_limit(count):
-    """A Mac allows a process 256 open files at first. Windows has no such limit."""
-    if sys.platform == "win32":
-        yield
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
 def sdk(url, api_key="unused"):
     """The official client, made to refuse any response that does not fit its own types."""
     return openai.OpenAI(

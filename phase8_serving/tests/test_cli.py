@@ -18,7 +18,6 @@ from ..stepllm.cli.options import how_to_parse
 from ..stepllm.cli.terminal import show
 from ..stepllm.engine_config import EngineConfig
 from ..stepllm.loading.hub import find_model
-from ..stepllm.server import background_server
 from .commands import GREEDY, PROMPTS, SHORT, assert_refused, stepllm, text_of, user
 from .models import copy_of_tiny, edit_json
 from .serving import (
@@ -26,8 +25,6 @@ from .serving import (
     PANDA,
     check_against_llm,
     has_chinese_and_emoji,
-    http,
-    refusal,
     sdk,
     server_process,
     skip_unless_required,
@@ -107,7 +104,6 @@ def test_flags_that_are_left_out_take_the_models_defaults(words, library, tmp_pa
         ("chat --block-size 0", "block_size must be"),
         ("chat --chat-template-kwargs no", "not a JSON object"),
         ("serve --port 70000", "from 0 to 65535"),
-        ("serve --api-key=", "--api-key is empty"),
     ],
 )
 def test_a_mistake_gives_one_line_and_a_failing_status(line, cause):
@@ -157,22 +153,13 @@ def test_serve_passes_on_what_was_given_and_closes_the_model(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(server, "serve", serve_until_interrupted)
-    monkeypatch.setenv("STEPLLM_API_KEY", "secret")
-    flags = "--port 0 --max-queue 3 --max-kv-tokens 64 --no-enable-prefix-caching"
+    flags = "--port 0 --max-kv-tokens 64 --no-enable-prefix-caching"
     assert stepllm("serve", *flags.split())[0] == 130
     ((engine, options),) = calls
-    assert options == {"port": 0, "max_queue": 3, "api_key": "secret"}
+    assert options == {"host": "127.0.0.1", "port": 0}
     assert engine.closed and engine.config == EngineConfig(
         max_kv_tokens=64, enable_prefix_caching=False, attention_backend="reference"
     )
-
-
-def test_a_server_whose_cache_is_too_small_names_the_flag():
-    llm = LLM(max_kv_tokens=32, attention_backend="reference")
-    with background_server(llm) as url, http(url) as client:
-        for prompt in "\0" * 40, "a" * 20_000:
-            reply = client.post("/v1/completions", json={"prompt": prompt})
-            assert "--max-kv-tokens" in refusal(reply).message
 
 
 def test_python_dash_m_exits_with_the_commands_status():
@@ -191,7 +178,7 @@ def test_pipes_carry_utf_8_whatever_the_code_page(library):
 
 
 def test_importing_the_engine_or_the_command_does_not_load_the_web_stack():
-    web = {"fastapi", "pydantic", "uvicorn", "prometheus_client"}
+    web = {"fastapi", "pydantic", "uvicorn"}
     code = f"import sys, stepllm.cli; print({web} & set(sys.modules))"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
     assert printed.strip() == b"set()"
@@ -204,22 +191,6 @@ def serve_command(*words):
 def test_the_serve_command_answers_as_the_library_does(library):
     with serve_command("--attention-backend", "reference") as (url, _), sdk(url) as client:
         check_against_llm(client, library, "tiny", PANDA, 20, temperature=0)
-
-
-@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
-def test_a_quantized_model_is_served_as_the_library_runs_it():
-    greedy = SamplingParams(logprobs=0, temperature=0)
-    with (
-        LLM(quantization="int4", device="cpu") as llm,
-        serve_command("--quantization", "int4", "--device", "cpu") as (url, _),
-        sdk(url) as client,
-    ):
-        check_against_llm(client, llm, "tiny", PANDA, 20, temperature=0)
-        (result,) = llm.generate(PANDA[0]["content"], greedy, False)
-        request = {"prompt": PANDA[0]["content"], "logprobs": 0, "temperature": 0}
-        served = client.completions.create(model="tiny", **request).choices[0].logprobs
-    expected = [entry.logprob for step in result.outputs[0].logprobs for entry in step.values()]
-    assert served.token_logprobs == pytest.approx(expected, abs=1e-5)
 
 
 def test_smollm2_answers_over_http_as_it_does_in_process():

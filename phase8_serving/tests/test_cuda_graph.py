@@ -1,20 +1,16 @@
 """Buckets, buffers and padding. On a CPU a replay is a plain call, and all the rest is the same."""
 
-from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from ..stepllm import LLM, TINY, SamplingParams
+from ..stepllm import LLM, SamplingParams
 from ..stepllm import llm as llm_module
-from ..stepllm.engine_config import EngineConfig
 from ..stepllm.execution import defaults
 from ..stepllm.execution.cuda_graph import StaticBuffers, bucket_sizes, pick_bucket
 from ..stepllm.execution.worker import Worker
-from ..stepllm.kernels import backends
 from ..stepllm.model.batch import Batch, indices
-from ..stepllm.model.model_config import read_config
 from ..stepllm.scheduling.plan import BlockMoves
 
 SCRATCH = 9
@@ -30,15 +26,6 @@ def test_the_largest_batch_has_a_bucket_and_no_batch_is_padded_far(largest):
 @pytest.mark.parametrize("count, size", [(1, 1), (3, 4), (4, 4), (5, 8), (20, 20), (21, None)])
 def test_a_batch_takes_the_smallest_bucket_that_holds_it(count, size):
     assert pick_bucket([1, 2, 4, 8, 16, 20], count) == size
-
-
-@pytest.mark.parametrize("expert_layers", [frozenset(), frozenset([1])])
-def test_a_model_that_loops_over_its_experts_is_not_recorded(monkeypatch, expert_layers):
-    pytest.importorskip("triton")
-    monkeypatch.setattr(backends, "triton_needs", lambda *_: [])
-    model = replace(read_config(TINY), expert_layers=expert_layers)
-    backend = backends.pick_backend(EngineConfig(), model, torch.device("cuda:0"), torch.float16)
-    assert backend.recordable == (not expert_layers)
 
 
 def decode_batch(tables, position, wanted=None):
@@ -95,17 +82,6 @@ def answers(llm):
 )
 def test_padded_steps_give_the_tokens_of_plain_ones(options):
     assert answers(make_llm(True, **options)) == answers(make_llm(False, **options))
-
-
-def test_one_token_pieces_of_a_prompt_are_scored_in_replayed_steps_as_in_one_plain_step():
-    def scores(llm):
-        params = SamplingParams(max_tokens=8, ignore_eos=True, prompt_logprobs=0)
-        result = llm.generate([[1], [2], [3, 4, 5, 6, 7]], params, use_tqdm=False)[-1]
-        return {i: e.logprob for row in result.prompt_logprobs[1:] for i, e in row.items()}
-
-    padded = make_llm(True, max_num_batched_tokens=3)  # Two answers leave the prompt one token.
-    assert list(expected := scores(make_llm(False))) == [4, 5, 6, 7]
-    assert scores(padded) == pytest.approx(expected, abs=1e-3)
 
 
 def test_padding_writes_only_to_a_block_that_the_scheduler_does_not_have():

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from fastapi.testclient import TestClient
 
 from ..stepllm import LLM, TINY, SamplingParams
-from ..stepllm.server import background_server, create_app, run
+from ..stepllm.server import background_server, run
 from ..stepllm.server.engine_loop import EngineLoop
+from .helpers import model_of
 from .serving import (
+    CHAT,
+    JSON,
     LONG,
     PANDA,
     TEXT,
@@ -151,7 +153,7 @@ def test_completions_take_text_or_ids_one_or_many(client, llm, prompt):
 
 
 def test_the_model_is_listed(client):
-    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id]
+    assert [model.id for model in client.models.list()] == ["tiny"]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +218,7 @@ def test_the_engine_is_handed_back_clean_when_the_server_stops():
         wait_until(lambda: llm.stats.forward_calls == 2)
     gate.open()
     request = {"prompt": "Once", "temperature": 0}
-    with TestClient(create_app(llm)) as client:  # the same routes, under another ASGI server
+    with background_server(llm) as url, http(url) as client:
         served = text_of(client.post("/v1/completions", json=request))
     assert served == answer_alone(llm, request)
 
@@ -237,3 +239,45 @@ def test_a_request_that_was_addressed_to_some_site_is_refused(url, path):
             assert web.get(path, headers={"Host": host}).status_code == 200
         for host in theirs:
             assert refusal(web.get(path, headers={"Host": host}), 403).code == "host_not_allowed"
+
+
+def test_nulls_and_text_parts_give_the_answer_of_a_plain_request(plain):
+    def choices(message, **fields):
+        request = {"messages": [message], "seed": 1, "max_tokens": 4} | fields
+        return plain.post(CHAT, json=request).json()["choices"]
+
+    parts = {"role": "developer", "content": [{"type": "text", "text": "Hi"}], "refusal": None}
+    expected = choices({"role": "system", "content": "Hi"})
+    assert choices(parts, n=None, stop=None, tools=None) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"logprobs": True}, "logprobs"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(plain, change, cause):
+    assert cause in refusal(plain.post(CHAT, json={"messages": PANDA} | change)).message
+
+
+def test_one_request_cannot_take_all_the_memory(plain):
+    body = b'{"prompt": "' + b"a" * 2**22 + b'"}'
+    for content in body, iter([body]):  # the second does not say how long it is
+        assert "larger" in refusal(plain.post(TEXT, content=content, headers=JSON), 413).message
+    assert refusal(plain.post(TEXT, json={"prompt": ["a"] * 100, "n": 100})).param == "n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(lambda x: x / 0, "NaN"), (lambda x: 1 / 0, "engine has failed")]
+)
+def test_a_step_that_fails_gives_an_error_and_holds_no_block(fault, cause):
+    llm = LLM(attention_backend="reference")
+    with background_server(llm) as url, http(url) as client:
+        with model_of(llm).norm.register_forward_hook(lambda module, inputs, x: fault(x)):
+            assert cause in refusal(client.post(TEXT, json=LONG), 500).message
+        wait_until(lambda: blocks_in_use(llm) == 0)
+        assert text_of(client.post(TEXT, json={"prompt": "Once", "temperature": 0}))

@@ -33,10 +33,10 @@ def so_far(text, token_ids, finish_reason=None):
 
 
 def test_a_cursor_passes_on_each_character_and_token_once():
-    cursor = Cursor(3, 0.0)
-    assert cursor.advance(so_far("", [5]), 1.0) == Delta(3, "", [5], first=True)
-    assert cursor.advance(so_far("熊", [5, 6]), 1.0) == Delta(3, "熊", [6])
-    last = cursor.advance(so_far("熊 ran.", [5, 6, 7, 8], "length"), 1.0)
+    cursor = Cursor(3)
+    assert cursor.advance(so_far("", [5])) == Delta(3, "", [5], first=True)
+    assert cursor.advance(so_far("熊", [5, 6])) == Delta(3, "熊", [6])
+    last = cursor.advance(so_far("熊 ran.", [5, 6, 7, 8], "length"))
     assert last == Delta(3, " ran.", [7, 8], finish_reason="length")
 
 

@@ -50,8 +50,6 @@ CONFIGS = {
     "llama": SMALL | {"attention_bias": True, "mlp_bias": True},
     "qwen2": SMALL,
     "qwen3": SMALL | {"head_dim": 16, "attention_bias": True},
-    "qwen3_moe": SMALL | {"num_experts": 9, "moe_intermediate_size": 13, "mlp_only_layers": [1]},
-    "gpt2": {"vocab_size": 101, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
 }
 
 
@@ -133,8 +131,8 @@ def test_shards_of_attention_and_mlp_add_up_to_the_whole(tmp_path, model_type, s
 
     def halves(config, weights):
         model = build_model(config, weights, CPU, torch.float32)
-        rotation = [] if model_type == "gpt2" else [rotation_at(batch.positions, model.speeds)]
-        attended = model.layers[0].self_attn(x, *rotation, batch, KVCache(config, 8, 1, 0))
+        rotation = rotation_at(batch.positions, model.speeds)
+        attended = model.layers[0].self_attn(x, rotation, batch, KVCache(config, 8, 1, 0))
         return torch.stack([attended, model.layers[0].mlp(x)])
 
     total = sum(halves(*shard(config, weights, rank, size)) for rank in range(size))
@@ -174,29 +172,18 @@ def test_a_platform_that_has_no_ranks_says_so(monkeypatch):
 @pytest.fixture(scope="module")
 def pair():
     """It stays open while later tests make theirs: several parallel engines in one process."""
-    options = CRAMPED | {"preemption_mode": "swap", "speculative_model": "tiny-draft"}
+    options = CRAMPED | {"preemption_mode": "swap"}
     with LLM(tensor_parallel_size=2, trace=True, **options) as llm:
         yield llm
 
 
 @needs_ranks
-def test_two_ranks_give_the_tokens_of_one_with_chunks_swap_forks_and_a_draft_model(pair):
+def test_two_ranks_give_the_tokens_of_one_with_chunks_swap_and_forks(pair):
     params = replace(GREEDY, max_tokens=24, n=2)
     assert tokens(pair, params=params) == tokens(LLM(**PLAIN), params=params)
-    assert pair.stats.swap_outs and pair.stats.accepted_tokens
+    assert pair.stats.swap_outs
     assert any(step.moves.copy for step in pair.trace)
     assert any(len(step.computed) > 1 for step in pair.trace)
-
-
-@needs_ranks
-def test_two_ranks_score_a_prompt_of_several_chunks_as_one_does(pair):
-    def scores(llm):
-        params = replace(GREEDY, max_tokens=1, prompt_logprobs=0)
-        (result,) = llm.generate([list(range(50, 80))], params, use_tqdm=False)
-        return {i: e.logprob for row in result.prompt_logprobs[1:] for i, e in row.items()}
-
-    assert list(expected := scores(LLM(**PLAIN))) == list(range(51, 80))
-    assert scores(pair) == pytest.approx(expected, abs=1e-3)
 
 
 @needs_ranks
@@ -247,11 +234,11 @@ def test_qwen3_with_uneven_shares_samples_as_one_rank_does_and_ends_when_collect
     shutil.copy(TINY / "tokenizer.json", tmp_path)
     prompts = [[100, 0, 49, 50] * 5, [7, 8, 9] * 4, [99] * 9]
     params = [replace(GREEDY, max_tokens=20, temperature=t, seed=1, n=2) for t in (0, 1, 0)]
-    options = CRAMPED | PLAIN | {"speculative_model": "ngram"}
+    options = CRAMPED | PLAIN
     with new_children() as workers:
         llm = LLM(tmp_path, tensor_parallel_size=2, **options)
     assert tokens(llm, prompts, params) == tokens(LLM(tmp_path, **options), prompts, params)
-    assert llm.stats.preemptions and llm.stats.draft_tokens
+    assert llm.stats.preemptions
     del llm
     gc.collect()
     assert len(workers) == 1 and all_end(workers)
@@ -295,28 +282,6 @@ def python(*arguments):
             process.terminate()
 
 
-@needs_ranks
-def test_two_torchrun_nodes_give_the_tokens_of_one_and_both_exit_cleanly(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = "--master-addr=127.0.0.1", f"--master-port={listener.getsockname()[1]}"
-    torchrun, script = ("-m", "torch.distributed.run", "--nnodes=2"), write_script(tmp_path)
-    with (
-        python(*torchrun, *address, "--node-rank=0", script) as first,
-        python(*torchrun, *address, "--node-rank=1", script) as second,
-    ):
-        assert json.loads(first.communicate(timeout=180)[0]) == tokens_of_one_rank()
-        assert second.communicate(timeout=60)[0] == ""
-    assert first.returncode == second.returncode == 0
-
-
-@needs_ranks
-def test_a_size_other_than_torchruns_is_refused(monkeypatch):
-    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4"}.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(ValueError, match="is 2, but torchrun started 4"):
-        LLM(tensor_parallel_size=2, **PLAIN)
-
-
 # Ranks that go wrong
 
 
@@ -357,10 +322,3 @@ def test_a_worker_that_cannot_start_is_an_error_not_a_wait(monkeypatch):
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
     with pytest.raises(RuntimeError, match="rank 1 .* exited with status 1"):
         LLM(tensor_parallel_size=2, **PLAIN)
-
-
-@needs_ranks
-def test_a_failure_after_the_ranks_have_started_leaves_no_process(tmp_path):
-    with new_children() as left, pytest.raises(ValueError, match="not a model folder") as error:
-        LLM(tensor_parallel_size=2, speculative_model=tmp_path, **PLAIN)
-    assert error.traceback and not left  # The traceback keeps the worker from being collected.

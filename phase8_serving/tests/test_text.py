@@ -1,9 +1,7 @@
 """Conversations in, and text out: shown as soon as it is certain, and never taken back."""
 
 from itertools import accumulate
-from unittest.mock import Mock
 
-import huggingface_hub
 import pytest
 import tokenizers
 from hypothesis import given
@@ -11,8 +9,6 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from ..stepllm import TINY, SamplingParams, Tokenizer
-from ..stepllm.loading.hub import find_model
-from ..stepllm.text.chat import ChatTemplate
 from ..stepllm.text.detokenizer import Detokenizer, split_at_stop
 from .helpers import (
     PROMPTS,
@@ -97,17 +93,6 @@ def test_decoding_a_token_does_not_get_dearer_as_the_answer_grows():
     assert max(lengths) <= 16
 
 
-@pytest.mark.parametrize("run", [b"\xff", b"\xe7", b"\xf0\x9f\x90", "\ufffd".encode()])
-def test_a_long_run_of_invalid_bytes_costs_no_more_for_each_than_a_short_one(run):
-    counting = Tokenizer.load(TINY)
-    lengths, decode = [], counting.decode
-    counting.decode = lambda ids, *how: lengths.append(len(ids)) or decode(ids, *how)
-    for count in range(200, 212):
-        data = run * count + "熊".encode() + run * 40
-        assert stream(data, using=counting)[-1] == data.decode(errors="replace")
-    assert max(lengths) < 100
-
-
 @pytest.mark.parametrize(
     ("text", "stop", "expected"),
     [
@@ -168,7 +153,10 @@ def test_bad_stop_is_refused(bad):
 def test_eos_from_any_file_stops_unless_it_is_ignored(folder, file):
     (token_ids,) = answers(make_llm(), PROMPTS[0], exactly(4))
     if file == "tokenizer_config.json":
-        edit_json(folder / file, eos_token=tokenizer().library.id_to_token(token_ids[0]))
+        library = Tokenizer.load(folder).library
+        library.add_tokens([eos := library.id_to_token(token_ids[0])])
+        library.save(str(folder / "tokenizer.json"))
+        edit_json(folder / file, eos_token=eos)
     else:
         edit_json(folder / file, eos_token_id=[0, token_ids[0]])
     llm, story = make_llm(folder), whole_story()
@@ -254,21 +242,6 @@ def test_answer_keeps_its_first_space_whatever_the_prompt_ends_in(prompt):
     assert stream(answer, prompt=pieces.encode(prompt), using=pieces)[-1] == " up"
 
 
-@pytest.mark.parametrize(
-    ("stop", "expected"),
-    [
-        ("<|im_start|>", "ab"),
-        ("b<|im_start|>c", "a"),
-        ("<|im_start|>x", "abcd"),
-        ("<|im_start|>c<|im_end|>", "ab"),
-        ("start", "abcd"),  # a part of a token that is never shown
-    ],
-)
-def test_stop_string_may_spell_out_special_tokens(stop, expected):
-    token_ids = tokenizer().encode("ab<|im_start|>c<|im_end|>d")
-    assert stream(token_ids, stop=[stop])[-1] == expected
-
-
 def test_without_params_the_model_is_sampled_as_its_makers_recommend(folder):
     edit_json(folder / "generation_config.json", do_sample=True, temperature=50, top_k=1.0)
     llm = make_llm(folder, max_model_len=64)
@@ -279,10 +252,10 @@ def test_without_params_the_model_is_sampled_as_its_makers_recommend(folder):
         make_llm(folder).generate(PROMPTS[0])
 
 
-@pytest.mark.parametrize("option", [{"add_generation_prompt": True}, {"chat_template": "x"}])
+@pytest.mark.parametrize("option", [{"continue_final_message": True}, {"chat_template": "x"}])
 def test_template_option_that_cannot_be_honoured_is_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
-        make_llm().encode_chat(CHAT, {"continue_final_message": True} | option)
+        make_llm().encode_chat(CHAT, option)
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, "Qwen/Qwen3-0.6B"])
@@ -310,31 +283,6 @@ def test_real_chat_model_answers_as_in_transformers(name):
     assert "Paris" in results[0].outputs[0].text
 
 
-def test_real_model_without_a_template_refuses_to_chat():
-    llm = make_llm(from_hub("distilbert/distilgpt2"), max_kv_tokens=128)
-    with pytest.raises(ValueError, match="no chat template"):
-        llm.chat([{"role": "user", "content": "Hi"}])
-
-
-def test_files_that_the_hub_cache_lacks_are_fetched_once(tmp_path, monkeypatch):
-    from_hub(SMOLLM2)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    try:
-        huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["config.json", "tokenizer.json"])
-    except OSError:
-        pytest.skip("the hub is out of reach")
-    folder = find_model(SMOLLM2, need_weights=False)
-    assert ChatTemplate(folder, {}).source
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", again := Mock())
-    assert find_model(SMOLLM2, need_weights=False) == folder and not again.called
-
-
-def test_a_token_of_whole_characters_is_decoded_once_however_often_it_comes(monkeypatch):
-    ours, calls = Tokenizer.load(TINY), []
-    token_ids, decode = ours.encode("the fox and the panda ") * 20, ours.decode
-    detokenizer = Detokenizer(ours, [], [])
-    monkeypatch.setattr(ours, "decode", lambda ids: calls.append(ids) or decode(ids))
-    for token_id in token_ids:
-        detokenizer.add(token_id)
-    assert detokenizer.text == "the fox and the panda " * 20
-    assert len(calls) == len(set(token_ids))
+def test_stop_string_that_could_never_match_is_refused():
+    with pytest.raises(ValueError, match="im_start.*stop_token_ids"):
+        complete(make_llm(), PROMPTS[0], greedy(4, stop="a<|im_start|>"))

@@ -19,9 +19,9 @@ GIB = 2**30
 
 
 def gpu_defaults(config: EngineConfig) -> dict[str, Any]:
-    """Nothing for the reference backend, whose table of scores grows with the step."""
+    """Nothing for the backends in plain PyTorch, whose working memory grows with the step."""
     device = pick_device(config.device)
-    if device == CPU or config.attention_backend == "reference":
+    if device == CPU or config.attention_backend in ("reference", "tiled"):
         return {}
     if any(triton_needs(device, torch.float16)):
         return {}

@@ -21,6 +21,7 @@ from ..loading.loader import Model
 from ..model.kv_cache import KVCache
 from ..model.model_config import ModelConfig
 from ..sampling.filters import Filter, keep_top_p
+from .tiled_attention import TiledKVCache
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def pick_backend(
             widens_weights=True,
             cache=layers.NumbaKVCache,
         )
-    if name == "reference" or (name == "auto" and device == CPU):
+    if name == "tiled" or (name == "auto" and device == CPU):
+        return Backend("tiled", cache=TiledKVCache)
+    if name == "reference":
         return Backend()
     if name == "flash_attn":
         needs = flash_attn_needs(config.block_size, model.head_dim, device, dtype)

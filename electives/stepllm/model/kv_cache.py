@@ -44,10 +44,8 @@ class KVCache:
 
         q, k, v and the result are [tokens, heads, head_dim].
         """
+        self.write(layer, k, v, batch.slots)
         keys, values = self.layers[layer]  # each [blocks, block_size, heads, head_dim]
-        k, v = quarantine(k, v)
-        keys.flatten(0, 1)[batch.slots] = k
-        values.flatten(0, 1)[batch.slots] = v
         results = []
         spans, lengths = pairwise(batch.query_starts.tolist()), batch.seq_lens.tolist()
         for (start, end), table, length in zip(spans, batch.block_tables, lengths, strict=True):
@@ -56,6 +54,10 @@ class KVCache:
             context = gather(keys, table, length), gather(values, table, length)
             results.append(attention(q[start:end], *context, batch.positions[start:end]))
         return torch.cat(results)
+
+    def write(self, layer: int, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        for pool, new in zip(self.layers[layer], quarantine(k, v), strict=True):
+            pool.flatten(0, 1)[slots] = new
 
     def move(self, moves: BlockMoves) -> None:
         """Swap-outs go first: the blocks they leave may be the target of a copy in this step."""

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from ..common.device import CPU
-from ..model.gpt2 import GPT2
 from ..model.llama import Llama
 from ..model.model_config import ModelConfig, read_config
 from .checkpoint import read_checkpoint
 from .hub import TINY
 
 # Some checkpoints also store what can be computed, or what only training needs.
-NOT_WEIGHTS = re.compile(r"rotary_emb\.|inv_freq$|_extra_state$|attn\.(masked_)?bias$")
-Model = Llama | GPT2
+NOT_WEIGHTS = re.compile(r"rotary_emb\.|inv_freq$|_extra_state$")
 
 
 def load_model(
@@ -24,7 +22,7 @@ def load_model(
     device: torch.device = CPU,
     dtype: torch.dtype = torch.float32,
     dummy: bool = False,
-) -> Model:
+) -> Llama:
     """Build the model that the folder describes, and fill it with its weights or random ones."""
     config, weights = random_weights(folder) if dummy else real_weights(folder)
     model = empty_model(config)
@@ -34,15 +32,15 @@ def load_model(
     return model.to(device).requires_grad_(False)
 
 
-def empty_model(config: ModelConfig) -> Model:
+def empty_model(config: ModelConfig) -> Llama:
     """The modules alone. On the meta device a tensor has a shape and no memory."""
     with torch.device("meta"):
-        return GPT2(config) if config.architecture == "gpt2" else Llama(config)
+        return Llama(config)
 
 
 def own(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A copy, so that the model does not depend on the file staying as it is."""
-    return weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return weight.to(device, dtype, copy=True)
 
 
 def real_weights(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:

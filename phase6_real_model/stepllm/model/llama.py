@@ -12,8 +12,7 @@ from .batch import Batch
 from .embedding import Embedding, output_table
 from .kv_cache import KVCache
 from .model_config import ModelConfig
-from .moe import MoE, unstack
-from .rope import Rotation, frequencies, layer_rotations, rotate, scaled
+from .rope import Rotation, frequencies, rotate, rotation_at
 
 
 class RMSNorm(nn.Module):
@@ -29,9 +28,9 @@ class RMSNorm(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, size: int | None = None) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        hidden, inner = config.hidden_size, size or config.intermediate_size
+        hidden, inner = config.hidden_size, config.intermediate_size
         self.gate_proj = nn.Linear(hidden, inner, bias=config.mlp_bias)
         self.up_proj = nn.Linear(hidden, inner, bias=config.mlp_bias)
         self.down_proj = nn.Linear(inner, hidden, bias=config.mlp_bias)
@@ -72,7 +71,7 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.self_attn = SelfAttention(config, layer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = MoE(config, MLP) if layer in config.expert_layers else MLP(config)
+        self.mlp = MLP(config)
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
         """Each half reads a normalised copy of x and adds its result to x: a residual."""
@@ -93,17 +92,13 @@ class Llama(nn.Module):
 
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         """Add the batch to the cache, and score what follows `logit_rows`: [rows, vocab]."""
-        rotations = layer_rotations(batch.positions, self.speeds, self.config)
-        x = scaled(self.embed_tokens(batch.token_ids), self.config.input_scale)
-        for index, layer in enumerate(self.layers):
-            x = layer(x, rotations[index], batch, cache)
-        x = scaled(self.norm(x[batch.logit_rows]), self.config.output_scale)
-        return self.lm_head.logits(x).float()
+        rotation = rotation_at(batch.positions, self.speeds)
+        x = self.embed_tokens(batch.token_ids)
+        for layer in self.layers:
+            x = layer(x, rotation, batch, cache)
+        return self.lm_head.logits(self.norm(x[batch.logit_rows])).float()
 
     @staticmethod
     def rename(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """A checkpoint's tensors under the names of our parameters."""
-        ours: dict[str, Tensor] = {}
-        for name, weight in weights.items():
-            ours.update(unstack(name.removeprefix("model."), weight))
-        return ours
+        return {name.removeprefix("model."): weight for name, weight in weights.items()}

@@ -13,11 +13,11 @@ from .request import Request
 
 
 class KVManager:
-    def __init__(self, config: EngineConfig, capacity: int, num_warm: int | None = None) -> None:
+    def __init__(self, config: EngineConfig, capacity: int) -> None:
         self.block_size = config.block_size
         self.prefix_caching = config.enable_prefix_caching
         self.capacity = capacity  # in tokens
-        self.pool = BlockPool(capacity // self.block_size, num_warm)
+        self.pool = BlockPool(capacity // self.block_size)
         self.swap_pool = BlockPool(config.swap_blocks(capacity))
 
     @property

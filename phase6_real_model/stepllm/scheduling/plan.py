@@ -39,4 +39,3 @@ class Plan:
     preempted: list[Request] = field(default_factory=list)
     moves: BlockMoves = field(default_factory=BlockMoves)
     cached_tokens: int = 0  # found in the prefix cache, so not among the chunks
-    scored: dict[Request, range] = field(default_factory=dict)  # positions that score a prompt

@@ -29,12 +29,10 @@ def find_prefix(request: Request, pool: BlockPool, block_size: int) -> list[int]
     """The longest run of cached blocks that the request begins with.
 
     The block with its last token is left out: the cache has no logits, so that token must be
-    computed, and it must not be written into a block that others read. A request that scores its
-    prompt needs logits sooner, so it can skip only what it has scored already.
+    computed, and it must not be written into a block that others read.
     """
     blocks = []
-    first_logits = request.unscored.start if request.unscored else len(request.token_ids) - 1
-    usable = first_logits // block_size
+    usable = (len(request.token_ids) - 1) // block_size
     for block_hash in block_hashes(request, block_size)[:usable]:
         if (block := pool.find(block_hash)) is None:
             break

@@ -14,11 +14,9 @@ from .request import Request
 
 
 class Scheduler:
-    def __init__(
-        self, config: EngineConfig, max_kv_tokens: int, num_warm: int | None = None
-    ) -> None:
+    def __init__(self, config: EngineConfig, max_kv_tokens: int) -> None:
         self.config = config
-        self.kv = KVManager(config, max_kv_tokens, num_warm)
+        self.kv = KVManager(config, max_kv_tokens)
         self.waiting: deque[Request] = deque()  # oldest first, holding no block of the cache
         self.running: list[Request] = []  # oldest first
 
@@ -73,9 +71,6 @@ class Scheduler:
         plan.chunks.append(Chunk(request, start, request.token_ids[start : start + count]))
         plan.budget -= count
         self.kv.publish(plan.chunks[-1])
-        # A chunk that is computed again after a preemption may have been scored the first time.
-        if (unscored := request.unscored) and unscored.start < start + count:
-            plan.scored[request] = range(unscored.start, min(unscored.stop, start + count))
 
     def _preempt(self, plan: Plan) -> None:
         """Evict the newest running request. It keeps its tokens, and is the next to be admitted.
@@ -102,7 +97,7 @@ class Scheduler:
 
     def restart(self, requests: list[Request]) -> None:
         """Forget the whole cache, and queue these requests to be computed again."""
-        self.kv = KVManager(self.config, self.kv.capacity, self.kv.pool.num_warm)
+        self.kv = KVManager(self.config, self.kv.capacity)
         self.waiting, self.running = deque(requests), []
         for request in requests:
             request.num_computed_tokens = 0

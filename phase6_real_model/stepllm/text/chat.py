@@ -5,120 +5,63 @@ it ships that format as a Jinja template. The template is a stranger's code, so 
 """
 
 import json
-import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..common.checks import check_choice, check_text
 from ..common.files import read_json
-from .control_tokens import END, START, control_tokens, mark
-from .tokenizer import Tokenizer
 
 Message = Mapping[str, Any]  # {"role": "user", "content": "Hello"}
-
-OPEN_END = "STEPLLM_OPEN_END "  # shows where the last message ends, and whether its end was trimmed
 
 
 class ChatTemplate:
     def __init__(self, folder: Path, named_tokens: dict[str, str]) -> None:
         self.named_tokens = named_tokens
-        self._compiled: dict[str, Template] = {}
-        self.sources = read_templates(folder)
-        self.source: str | None = self.sources.get("default")
-        self._controls = read_control_tokens(folder, str(self.source))
+        self.source = read_template(folder)
+        self._compile = cache(compile_template)  # on first use, so that only chat can fail
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any] | None = None) -> str:
-        """The conversation as text, ending where the assistant's answer begins or goes on."""
+        """The conversation as text, ending where the assistant's answer begins."""
         if not isinstance(messages, list | tuple) or not messages:
             raise ValueError(f"messages must be a non-empty list, got {reprlib.repr(messages)}")
         variables = {**self.named_tokens, "tools": None, "documents": None, **(options or {})}
         variables["messages"] = [normalize(message) for message in messages]
-        check_choice("chat_template", variables.get("chat_template"), None)  # only the model's own
-        open_ended = variables.pop("continue_final_message", None)
-        check_choice("continue_final_message", open_ended, True, False, None)
-        if open_ended:
-            return self._run_open_ended(variables)
-        return self._run({"add_generation_prompt": True} | variables)
-
-    def _run_open_ended(self, variables: dict[str, Any]) -> str:
-        """A template closes every message. So mark where the last one ends, and cut there."""
-        if variables.setdefault("add_generation_prompt", False):
-            raise ValueError("continue_final_message and add_generation_prompt exclude each other")
-        variables["messages"][-1]["content"] += OPEN_END
-        text, found, rest = self._run(variables).rpartition(OPEN_END.strip())
-        if not found:
-            raise ValueError("continue_final_message: the template leaves out the last message")
-        return text if rest.startswith(" ") else text.rstrip()
-
-    def _run(self, variables: dict[str, Any]) -> str:
-        for_tools = variables["tools"] is not None and self.sources.get("tool_use")
-        if (source := for_tools or self.source) is None:
+        for name in "chat_template", "continue_final_message", "tools":  # not supported
+            check_choice(name, variables.get(name), None, False)
+        if self.source is None:
             raise ValueError("this model has no chat template: give it a plain prompt instead")
         try:
-            if source not in self._compiled:
-                self._compiled[source] = compile_template(source)
-            render = self._compiled[source].render
-            if not self._controls:
-                return render(variables)
-            text = render(mark(variables, self._controls) | self.named_tokens)
-            return text.replace(r"\udbfe", START).replace(r"\udbff", END)  # if it escaped them
+            return self._compile(self.source).render({"add_generation_prompt": True} | variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the model's chat template failed: {error}") from error
 
 
-def read_templates(folder: Path) -> dict[str, str]:
-    """A model's templates by name. Files win over `tokenizer_config.json`."""
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (folder / "chat_template.jinja").is_file():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: path.read_text("utf-8-sig") for name, path in files.items()}
-    match read_json(folder / "tokenizer_config.json").get("chat_template"):
-        case str(source):
-            return {"default": source}
-        case list(entries):
-            named = [e for e in entries if isinstance(e, dict) and "template" in e]
-            return {str(entry.get("name")): entry["template"] for entry in named}
-        case dict(sources):
-            return sources
-    return {}
-
-
-def read_control_tokens(folder: Path, source: str) -> re.Pattern[str] | None:
-    """What to mark in a conversation, if the model asks for that."""
-    config = read_json(folder / "tokenizer_config.json")
-    library = config.get("sanitize_control_tokens") and Tokenizer.load(folder).library
-    tokens = control_tokens(library, config.get("chat_control_tokens"), source) if library else []
-    return re.compile("|".join(map(re.escape, tokens))) if tokens else None
+def read_template(folder: Path) -> str | None:
+    """A file of its own wins over `tokenizer_config.json`."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8-sig")
+    source = read_json(folder / "tokenizer_config.json").get("chat_template")
+    if not isinstance(source, str | None):
+        raise ValueError(f"{folder} has several chat templates, which is not supported")
+    return source
 
 
 def compile_template(source: str) -> Template:
-    """With the settings, tags and helpers that `transformers` gives to templates."""
+    """With the settings and helpers that `transformers` gives to templates."""
     jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     jinja.filters["tojson"] = to_json
     jinja.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     jinja.globals["raise_exception"] = refuse
     return jinja.from_string(source)
-
-
-class GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. It adds nothing to the text."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **how: Any) -> str:
@@ -140,10 +83,6 @@ def normalize(message: Message) -> dict[str, Any]:
         content = "\n".join(map(text_of, content))
     check_text("a message's content", content)
     fields = {name: value for name, value in message.items() if value is not None}
-    # Templates differ in what they call a model's thoughts, so those go under both names.
-    names = "reasoning_content", "thinking", "reasoning"
-    if thoughts := [fields[name] for name in names if name in fields]:
-        fields = {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]}
     return {**fields, "role": "system" if role == "developer" else role, "content": content}
 
 

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from ..engine_config import EngineConfig
-from ..loading.loader import Model
 from ..model.batch import Batch
 from ..model.kv_cache import KVCache
+from ..model.llama import Llama
 
 Step = Callable[[], None]
 
@@ -107,7 +107,7 @@ class Recorder:
         return graph.replay
 
 
-def decode(model: Model, batch: Batch, cache: KVCache, logits: Tensor) -> None:
+def decode(model: Llama, batch: Batch, cache: KVCache, logits: Tensor) -> None:
     logits.copy_(model(batch, cache))
 
 
@@ -115,7 +115,7 @@ class DecodeGraphs:
     """A graph for each bucket. The cache's last block must be one that no request is given."""
 
     @torch.inference_mode()
-    def __init__(self, config: EngineConfig, model: Model, cache: KVCache) -> None:
+    def __init__(self, config: EngineConfig, model: Llama, cache: KVCache) -> None:
         self.model, self.cache = model, cache  # a graph holds only addresses: keep these alive
         device, scratch_block = cache.pool.device, cache.pool.shape[2] - 1
         largest = min(config.max_num_seqs, config.max_num_batched_tokens)

@@ -8,55 +8,44 @@ import torch
 from torch import Tensor
 
 from ..common.device import CPU
-from ..model.gpt2 import GPT2
 from ..model.llama import Llama
 from ..model.model_config import ModelConfig, read_config
 from .checkpoint import read_checkpoint
 from .hub import TINY
 
 # Some checkpoints also store what can be computed, or what only training needs.
-NOT_WEIGHTS = re.compile(r"rotary_emb\.|inv_freq$|_extra_state$|attn\.(masked_)?bias$")
-Model = Llama | GPT2
+NOT_WEIGHTS = re.compile(r"rotary_emb\.|inv_freq$|_extra_state$")
 
 
 def load_model(
     folder: Path = TINY,
     device: torch.device = CPU,
-    dtype: torch.dtype | None = torch.float32,
+    dtype: torch.dtype = torch.float32,
     dummy: bool = False,
-) -> Model:
-    """Build the model that the folder describes, and fill it with its weights or random ones.
-
-    With no dtype, each weight stays in the precision in which it was stored.
-    """
+) -> Llama:
+    """Build the model that the folder describes, and fill it with its weights or random ones."""
     config, weights = random_weights(folder) if dummy else real_weights(folder)
     return build_model(config, weights, device, dtype)
 
 
 def build_model(
-    config: ModelConfig, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype | None
-) -> Model:
+    config: ModelConfig, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> Llama:
     """The same, from weights that have already been read."""
     model = empty_model(config)
-    return fill(model, {n: weights[n] for n, _ in model.named_parameters()}, device, dtype)
-
-
-def fill(
-    model: Model, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype | None
-) -> Model:
-    owned = {name: own(weight, device, dtype) for name, weight in weights.items()}
+    owned = {name: own(weights[name], device, dtype) for name in dict(model.named_parameters())}
     # Not strict: a tied table is one parameter with two names, and it is filled through the first.
     model.load_state_dict(owned, assign=True, strict=False)
     return model.to(device).requires_grad_(False)
 
 
-def empty_model(config: ModelConfig) -> Model:
+def empty_model(config: ModelConfig) -> Llama:
     """The modules alone. On the meta device a tensor has a shape and no memory."""
     with torch.device("meta"):
-        return GPT2(config) if config.architecture == "gpt2" else Llama(config)
+        return Llama(config)
 
 
-def own(weight: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+def own(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A copy, so that the model does not depend on the file staying as it is."""
     return weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..common.device import send
 from ..scheduling.plan import Chunk
-from ..scheduling.request import Request
 
 
 @dataclass
@@ -31,28 +30,14 @@ class Batch:
         return Batch(**{name: send(tensor, device) for name, tensor in vars(self).items()})
 
 
-def build_batch(
-    chunks: list[Chunk], block_size: int, scored: dict[Request, range] | None = None
-) -> Batch:
-    """Flatten the chunks. Those that sample want logits for their last real token and drafts.
-
-    After all of those come the logits at any `scored` positions.
-    """
+def build_batch(chunks: list[Chunk], block_size: int) -> Batch:
+    """Flatten the chunks. Logits are wanted for the last token of each chunk that samples."""
     starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-    logit_rows = [
-        row
-        for chunk, end in zip(chunks, starts[1:], strict=True)
-        if chunk.samples
-        for row in range(end - 1 - chunk.num_drafts, end)
-    ]
-    if scored:
-        for chunk, first_row in zip(chunks, starts, strict=False):
-            logit_rows += [first_row + p - chunk.start for p in scored.get(chunk.request, ())]
     return Batch(
         token_ids=indices([token_id for chunk in chunks for token_id in chunk.token_ids]),
         positions=indices([p for chunk in chunks for p in range(chunk.start, chunk.end)]),
         query_starts=indices(starts),
-        logit_rows=indices(logit_rows),
+        logit_rows=indices([starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.samples]),
         slots=indices([slot for chunk in chunks for slot in slots_of(chunk, block_size)]),
         seq_lens=indices([chunk.end for chunk in chunks]),
         block_tables=padded([chunk.request.blocks for chunk in chunks]),

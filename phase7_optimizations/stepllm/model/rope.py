@@ -5,7 +5,6 @@ that grows with the token's position. The dot product of a turned query and a tu
 depends on how far apart the two tokens are, and not on where they stand.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -20,9 +19,7 @@ def frequencies(config: ModelConfig) -> Tensor:
     """Radians per position for each pair: fast hands tell neighbours apart, slow ones reach far."""
     exponents = torch.arange(0, config.head_dim, 2, device="cpu").float() / config.head_dim
     speeds = torch.pow(config.rope_theta, exponents).reciprocal()
-    if (scaling := config.rope_scaling) and scaling["rope_type"] == "yarn":
-        return yarn(speeds, config.rope_theta, scaling)
-    return speeds if scaling is None else stretch(speeds, scaling)
+    return speeds if config.rope_scaling is None else stretch(speeds, config.rope_scaling)
 
 
 def stretch(speeds: Tensor, scaling: dict[str, Any]) -> Tensor:
@@ -36,36 +33,10 @@ def stretch(speeds: Tensor, scaling: dict[str, Any]) -> Tensor:
     return torch.lerp(slowed, speeds, ((turns - low) / (high - low)).clamp(0, 1))
 
 
-def yarn(speeds: Tensor, theta: float, scaling: dict[str, Any]) -> Tensor:
-    """YaRN spares the fast hands too, but blends by a hand's index and not by its turns."""
-
-    def hand_that_made(turns: float) -> float:  # in training
-        speed = turns * 2 * math.pi / scaling["original_max_position_embeddings"]
-        return -len(speeds) * math.log(speed, theta)
-
-    first = max(math.floor(hand_that_made(scaling["beta_fast"])), 0)
-    last = min(math.ceil(hand_that_made(scaling["beta_slow"])), 2 * len(speeds) - 1)
-    blend = (torch.arange(len(speeds), device=speeds.device) - first) / (last - first or 0.001)
-    return torch.lerp(speeds, speeds / scaling["factor"], blend.clamp(0, 1))
-
-
 def rotation_at(positions: Tensor, speeds: Tensor) -> Rotation:
-    """The turn for each position. Every head shares it."""
+    """The turn for each position. Every layer and head shares it."""
     angles = positions[..., None, None] * speeds
     return angles.cos(), angles.sin()
-
-
-def layer_rotations(positions: Tensor, speeds: Tensor, config: ModelConfig) -> list[Rotation]:
-    """One for each layer. A layer without RoPE gets a turn by no angle, and so needs no code."""
-    cos, sin = (scaled(part, config.rope_length) for part in rotation_at(positions, speeds))
-    turn = cos, sin
-    still = (torch.ones_like(cos), torch.zeros_like(sin)) if config.unrotated_layers else turn
-    return [still if i in config.unrotated_layers else turn for i in range(config.num_layers)]
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    """Most models have no factors, and should not pay for them."""
-    return x if factor == 1 else x * factor
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

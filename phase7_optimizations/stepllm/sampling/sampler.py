@@ -13,15 +13,15 @@ from torch import Tensor
 
 from ..common.device import send
 from ..scheduling.request import Logprob, Request, Sample
-from .filters import Filter, column, keep_min_p, keep_top_k, keep_top_p, keep_top_p_among, penalize
+from .filters import column, keep_min_p, keep_top_k, keep_top_p, keep_top_p_among, penalize
 
 GROUP = 128  # tokens per heat in `draw`
 FAILED = Sample(-1, failed=True)
 
 
-def sample(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> list[Sample]:
+def sample(logits: Tensor, requests: list[Request]) -> list[Sample]:
     """Choose the next token of each request, from its row of logits [requests, vocab]."""
-    return report(logits, choose(logits, requests, top_p), requests)
+    return report(logits, choose(logits, requests), requests)
 
 
 def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Request]]:
@@ -32,15 +32,10 @@ def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Re
     return torch.stack([logits[row] for row, _ in rows]), [request for _, request in rows]
 
 
-def choose(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> Tensor:
+def choose(logits: Tensor, requests: list[Request]) -> Tensor:
     if all(request.params.greedy for request in requests):
-        return argmax(apply_penalties(logits, requests))
-    return draw(distribution(logits, requests, top_p), generators_of(requests))
-
-
-def argmax(logits: Tensor) -> Tensor:
-    """On a CPU, NumPy's uses SIMD and PyTorch's does not."""
-    return torch.from_numpy(logits.numpy().argmax(axis=-1)) if logits.is_cpu else logits.argmax(-1)
+        return apply_penalties(logits, requests).argmax(dim=-1)
+    return draw(distribution(logits, requests), generators_of(requests))
 
 
 def apply_penalties(logits: Tensor, requests: list[Request]) -> Tensor:
@@ -50,7 +45,7 @@ def apply_penalties(logits: Tensor, requests: list[Request]) -> Tensor:
     return torch.stack([penalize(row, r) if r.params.penalized else row for row, r in rows])
 
 
-def distribution(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> Tensor:
+def distribution(logits: Tensor, requests: list[Request]) -> Tensor:
     """What each request draws from: [requests, vocab]. A row is in proportion but not rescaled."""
     params = [request.params for request in requests]
     logits = apply_penalties(logits, requests)
@@ -64,7 +59,7 @@ def distribution(logits: Tensor, requests: list[Request], top_p: Filter = keep_t
     keep_top_k(probs, ks)
     # Where top-k has left only a few tokens, top-p need not look at the whole vocabulary.
     keep_top_p_among(probs, [p.top_p if k else 1 for p, k in zip(params, ks, strict=True)], max(ks))
-    top_p(probs, [1 if k else p.top_p for p, k in zip(params, ks, strict=True)])
+    keep_top_p(probs, [1 if k else p.top_p for p, k in zip(params, ks, strict=True)])
     keep_min_p(probs, [p.min_p for p in params])
     return probs
 
@@ -94,9 +89,9 @@ def draw(probs: Tensor, generators: Sequence[np.random.Generator | None]) -> Ten
         probs = torch.nn.functional.pad(probs, (0, spare))
     groups = probs.view(len(probs), -1, GROUP)  # [rows, groups, GROUP]
     times = random_times(generators, groups.shape[1] + GROUP, probs.device)
-    group = argmax(groups.sum(dim=-1) / times[:, GROUP:])
+    group = (groups.sum(dim=-1) / times[:, GROUP:]).argmax(dim=-1)
     finalists = groups[torch.arange(len(groups), device=probs.device), group]
-    return group * GROUP + argmax(finalists / times[:, :GROUP])
+    return group * GROUP + (finalists / times[:, :GROUP]).argmax(dim=-1)
 
 
 def random_times(

@@ -2,31 +2,22 @@
 
 A block that nobody uses is not wiped. If it has a name, it stays findable until its memory is
 needed for something else, so the prefix cache takes only room that would otherwise be idle.
-
-On a CPU a block takes no memory until it is first written. The blocks from `num_warm` on are cold:
-they are left untouched until no other is free, so old prefixes alone never make the process grow.
 """
 
 from collections import Counter, OrderedDict
-from itertools import islice
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, num_warm: int | None = None) -> None:
+    def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.num_warm = num_blocks if num_warm is None else num_warm
         self.ref_counts: Counter[int] = Counter()  # of the blocks in use
         self.free = OrderedDict.fromkeys(range(num_blocks))  # in reuse order
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     def take(self) -> int:
-        """Hand out a free block. It is about to be overwritten, so it loses its name."""
-        block: int = next(iter(self.free))
-        if block >= self.num_warm:  # the cold ones stand together, with the named ones behind them
-            block = next(islice(self.free, self.num_blocks - self.num_warm, None), block)
-            self.num_warm = max(self.num_warm, block + 1)
-        del self.free[block]
+        """Hand out the first free block. It is about to be overwritten, so it loses its name."""
+        block, _ = self.free.popitem(last=False)
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
         self.ref_counts[block] = 1

@@ -13,30 +13,9 @@ class Chunk:
     start: int  # the position of the first
     token_ids: list[int]
     end: int = field(init=False)  # the position after the last
-    max_drafts: int = 0  # how many guessed tokens there is room for after these
-    num_drafts: int = 0  # how many of token_ids, at the end, are such guesses
 
     def __post_init__(self) -> None:
         self.end = self.start + len(self.token_ids)
-
-    @property
-    def drafts(self) -> list[int]:
-        return self.token_ids[len(self.token_ids) - self.num_drafts :]
-
-    def add_drafts(self, token_ids: list[int]) -> None:
-        self.token_ids += token_ids
-        self.end += len(token_ids)
-        self.num_drafts += len(token_ids)
-
-    def count_accepted(self) -> int:
-        """Once the step is over: how many of the drafts became tokens of the request."""
-        kept = self.request.token_ids[self.end - self.num_drafts :]
-        return sum(draft == token_id for draft, token_id in zip(self.drafts, kept, strict=False))
-
-    @property
-    def is_placeholder(self) -> bool:
-        """Its token was still being drawn when it was planned."""
-        return self.token_ids[-1] < 0
 
     @property
     def samples(self) -> bool:
@@ -60,8 +39,3 @@ class Plan:
     preempted: list[Request] = field(default_factory=list)
     moves: BlockMoves = field(default_factory=BlockMoves)
     cached_tokens: int = 0  # found in the prefix cache, so not among the chunks
-    scored: dict[Request, range] = field(default_factory=dict)  # positions that score a prompt
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(len(chunk.token_ids) for chunk in self.chunks)

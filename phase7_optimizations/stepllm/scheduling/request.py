@@ -24,13 +24,6 @@ class Sample:
     failed: bool = False  # the logits were not numbers, so the token means nothing
 
 
-@dataclass(frozen=True)
-class Scores:
-    """The logprobs of the next few tokens of a prompt."""
-
-    logprobs: list[dict[int, Logprob] | None]
-
-
 @dataclass(eq=False)
 class Request:
     request_id: str
@@ -50,8 +43,6 @@ class Request:
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
     index: int = 0  # which of the prompt's n samples this is
     forks: list["Request"] = field(default_factory=list)  # samples that wait for this one's prompt
-    # Grows as the prompt is scored. Nothing predicts the first token, so its entry is None.
-    prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
     history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
@@ -64,16 +55,6 @@ class Request:
     @property
     def output_token_ids(self) -> list[int]:
         return self.token_ids[len(self.prompt_token_ids) :]
-
-    @property
-    def unscored(self) -> range:
-        """The positions whose logits are still needed, each to score the prompt token after it.
-
-        Scores outlive a preemption, and the first sample keeps them for all n.
-        """
-        if self.params.prompt_logprobs is None or self.index:
-            return range(0)
-        return range(len(self.prompt_logprobs) - 1, len(self.prompt_token_ids) - 1)
 
     def append(self, sample: Sample) -> None:
         """Add a token, and set `finish_reason` if it is the last. A stop token beats the limit."""

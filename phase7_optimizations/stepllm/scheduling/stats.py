@@ -15,12 +15,9 @@ class Stats:
     preemptions: int = 0
     swap_outs: int = 0  # preemptions that kept their cache
     cached_tokens: int = 0  # taken from the prefix cache instead of being computed
-    draft_tokens: int = 0  # guesses that the model checked
-    accepted_tokens: int = 0  # guesses that became output
     peak_kv_tokens: int = 0  # the most cache that was reserved at once
     kv_used_sum: int = 0  # these two add up over steps
     kv_reserved_sum: int = 0
-    discarded_tokens: int = 0  # computed ahead, for a request that then ended or was aborted
 
     @property
     def kv_utilization(self) -> float:
@@ -34,15 +31,9 @@ class Stats:
         self.preemptions += len(step.preempted)
         self.swap_outs += len(step.swapped_out)
         self.cached_tokens += step.cached_tokens
-        self.draft_tokens += sum(map(len, step.drafts.values()))
-        self.accepted_tokens += sum(step.accepted.values())
         self.peak_kv_tokens = max(self.peak_kv_tokens, step.kv_reserved)
         self.kv_used_sum += step.kv_used
         self.kv_reserved_sum += step.kv_reserved
-
-    def discard(self, num_tokens: int) -> None:
-        self.computed_tokens += num_tokens
-        self.discarded_tokens += num_tokens
 
 
 @dataclass
@@ -59,5 +50,3 @@ class StepTrace:
     cached_tokens: int
     moves: BlockMoves
     block_tables: dict[str, list[int]]  # of every running request
-    drafts: dict[str, list[int]]
-    accepted: dict[str, int]  # how many of them

@@ -38,8 +38,8 @@ class RankLost(RuntimeError):
 
 
 class Group:
-    def __init__(self, store: Any, rank: int, size: int, device: torch.device, local: bool) -> None:
-        self.store, self.rank, self.size, self.device, self.local = store, rank, size, device, local
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
+        self.store, self.rank, self.size, self.device = store, rank, size, device
         self.gloo: Any = None
         self.nccl: Any = None
         self.children: list[Popen[bytes]] = []  # the ranks that this one started
@@ -49,18 +49,15 @@ class Group:
     def connect(self) -> None:
         """Find the other ranks, who leave their addresses in the store."""
         store, rank, size = self.store, self.rank, self.size
-        if self.local:
-            store.set(f"started {rank}", "")
-            while not store.check([f"started {other}" for other in range(size)]):
-                self.check()
-                time.sleep(0.02)
-            options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
-            options._timeout = timedelta(seconds=10)  # to connect: all are known to be running
-            self.gloo = dist.ProcessGroupGloo(store, rank, size, options)
-            self.gloo._set_default_timeout(PATIENCE)
-        else:
-            self.gloo = dist.ProcessGroupGloo(store, rank, size, PATIENCE)
+        store.set(f"started {rank}", "")
+        while not store.check([f"started {other}" for other in range(size)]):
+            self.check()
+            time.sleep(0.02)
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
+        options._timeout = timedelta(seconds=10)  # to connect: all are known to be running
+        self.gloo = dist.ProcessGroupGloo(store, rank, size, options)
+        self.gloo._set_default_timeout(PATIENCE)
         if self.device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = PATIENCE

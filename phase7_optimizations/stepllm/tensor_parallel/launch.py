@@ -14,7 +14,7 @@ import torch
 from ..common.device import CPU, pick_device
 from ..engine_config import EngineConfig
 from ..model.model_config import read_config
-from .group import LOOPBACK, PATIENCE, Group, dist, why_unavailable
+from .group import LOOPBACK, Group, dist, why_unavailable
 from .split import check_split
 from .workers import Leader, follow, threads_each
 
@@ -23,18 +23,13 @@ def start_ranks(config: EngineConfig, folder: Path) -> Leader:
     check_split(read_config(folder), config.tensor_parallel_size)
     if reason := why_unavailable():
         raise ValueError(f"tensor_parallel_size must be 1 here: {reason}")
-    under_torchrun = "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    return join_torchrun(config, folder) if under_torchrun else start_here(config, folder)
-
-
-def start_here(config: EngineConfig, folder: Path) -> Leader:
     size = config.tensor_parallel_size
     devices = [device_of(config, rank) for rank in range(size)]
     # A free port. We open it ourselves, because the store would listen on every interface.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-    group = Group(store, 0, size, devices[0], local=True)
+    group = Group(store, 0, size, devices[0])
     try:
         for rank in range(1, size):
             spawn(group, rank, partial(join_here, config, folder, port, rank, threads_each(size)))
@@ -62,11 +57,11 @@ def watch(group: Group, rank: int, child: Popen[bytes]) -> None:
 
 
 def join_here(config: EngineConfig, folder: Path, port: int, rank: int, threads: int) -> None:
-    """The job of a process from `start_here`."""
+    """The job of a process from `start_ranks`."""
     Thread(target=exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     store, device = dist.TCPStore(LOOPBACK, port), device_of(config, rank)
-    follow(config, folder, Group(store, rank, config.tensor_parallel_size, device, local=True))
+    follow(config, folder, Group(store, rank, config.tensor_parallel_size, device))
 
 
 def exit_with_parent() -> None:
@@ -75,28 +70,12 @@ def exit_with_parent() -> None:
     os._exit(0)
 
 
-def join_torchrun(config: EngineConfig, folder: Path) -> Leader:
-    """Every rank is running the user's script. Only rank 0 comes back from here."""
-    size = config.tensor_parallel_size
-    if (started := int(os.environ["WORLD_SIZE"])) != size:
-        raise ValueError(f"tensor_parallel_size is {size}, but torchrun started {started} ranks")
-    device = device_of(config, int(os.environ["LOCAL_RANK"]))
-    shared, rank, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
-    store = dist.PrefixStore(f"stepllm {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", shared)
-    if store.add(f"started {rank}", 1) > 1:
-        raise ValueError("under torchrun a script can make only one tensor-parallel LLM")
-    group = Group(store, rank, size, device, local=False)
-    if rank > 0:
-        follow(config, folder, group)
-    return Leader(config, folder, group)
-
-
-def device_of(config: EngineConfig, local_rank: int) -> torch.device:
+def device_of(config: EngineConfig, rank: int) -> torch.device:
     """Ranks share the CPU, but each needs a GPU of its own: they count up from `device`."""
     first = pick_device(config.device)
     if first == CPU:
         return CPU
-    if (index := first.index + local_rank) >= torch.cuda.device_count():
+    if (index := first.index + rank) >= torch.cuda.device_count():
         raise ValueError(
             f"tensor_parallel_size={config.tensor_parallel_size} needs cuda:{index}, but PyTorch "
             f"sees {torch.cuda.device_count()} GPUs; device='cpu' runs the ranks on the CPU"

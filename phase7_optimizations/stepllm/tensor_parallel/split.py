@@ -52,24 +52,21 @@ def shard(
     readers = config.num_heads // config.num_kv_heads  # query heads for each KV head
     kv_heads = range(heads[0] // readers, heads[-1] // readers + 1)
     q, kv = (range(h.start * config.head_dim, h.stop * config.head_dim) for h in (heads, kv_heads))
-    totals = config.intermediate_size, config.expert_size, config.vocab_size
-    inner, expert, vocab = (share(total, rank, size) for total in totals)
+    inner, vocab = (share(n, rank, size) for n in (config.intermediate_size, config.vocab_size))
     parts = {"q_proj": q, "k_proj": kv, "v_proj": kv, "o_proj": q}
     parts |= {"embed_tokens": vocab, "lm_head": vocab}
 
-    mine = dict(weights)  # norms and routers are small, and every rank keeps them whole
+    mine = dict(weights)  # norms are small, and every rank keeps them whole
     for name, tensor in weights.items():
         module = name.rpartition(".")[0].rpartition(".")[2]
-        mlp = expert if ".experts." in name else inner  # each expert is split like any MLP
         if module in (*parts, "gate_proj", "up_proj", "down_proj"):
             split = split_row if module in ("o_proj", "down_proj") else split_column
-            mine[name] = split(tensor, parts.get(module, mlp))
+            mine[name] = split(tensor, parts.get(module, inner))
     narrower = replace(
         config,
         num_heads=len(heads),
         num_kv_heads=len(kv_heads),
         intermediate_size=len(inner),
-        expert_size=len(expert),
         vocab_size=len(vocab),
     )
     return narrower, mine

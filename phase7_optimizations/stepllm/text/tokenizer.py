@@ -12,7 +12,6 @@ import tokenizers
 
 from ..common.checks import check_text
 from ..common.files import refuse_lfs_pointer
-from .control_tokens import MARKS, encode_marked, unmark
 from .tokenizer_config import configure
 
 
@@ -28,9 +27,6 @@ class Tokenizer:
         self.eos_token_ids: frozenset[int] = frozenset([] if eos is None else [eos])
         added = library.get_added_tokens_decoder() if library else {}
         self.special_texts = {i: str(token) for i, token in added.items() if token.special}
-        # This decoder only joins the tokens' bytes. Others add or strip spaces.
-        self.joins_bytes = isinstance(library and library.decoder, tokenizers.decoders.ByteLevel)
-        self._texts: dict[int, str] = {}
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -56,9 +52,6 @@ class Tokenizer:
         """The ids of the text's tokens, after a beginning-of-sequence token (BOS) if any."""
         if self.library is None:
             raise ValueError("this model has no tokenizer.json: give the prompt as token ids")
-        if not add_special_tokens and isinstance(text, str) and MARKS.search(text):
-            check_text("text", unmark(text))
-            return encode_marked(self.library, text)
         check_text("text", text)
         # The batch call lets other threads run meanwhile, which the single one does not.
         (encoding,) = self.library.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -68,9 +61,3 @@ class Tokenizer:
         """The text of the ids. Unknown ids are skipped, and a broken character becomes U+FFFD."""
         known = [token_id for token_id in token_ids if 0 <= token_id < self.vocab_size]
         return str(self.library.decode(known, skip_special_tokens)) if self.library else ""
-
-    def text_of(self, token_id: int) -> str:
-        """What the token decodes to alone. Answers ask for every token, so it is remembered."""
-        if token_id not in self._texts:
-            self._texts[token_id] = self.decode([token_id])
-        return self._texts[token_id]

@@ -9,7 +9,6 @@ May import: common, sampling_params, llm.
 from .drive import benchmark, warm_up
 from .engine_driver import EngineDriver
 from .report import Run, Timing, percentile, table
-from .results import load_results, save_results
 from .workloads import WORKLOADS, Job, Load, Workload
 
 __all__ = [
@@ -21,9 +20,7 @@ __all__ = [
     "Timing",
     "Workload",
     "benchmark",
-    "load_results",
     "percentile",
-    "save_results",
     "table",
     "warm_up",
 ]

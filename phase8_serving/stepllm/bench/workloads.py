@@ -31,7 +31,6 @@ class Workload:
             low, high = getattr(self, name)
             check_int(name, low, 1)
             check_int(f"the upper end of {name}", high, low)
-            object.__setattr__(self, name, (low, high))  # JSON gives lists
         check_int("shared_len", self.shared_len, 0)
         check_number("temperature", self.temperature, 0, 1e6)
 

@@ -18,7 +18,7 @@ from .terminal import note, stream
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_template_flags(parser)
-    skip = ["n", "logprobs", "prompt_logprobs"]
+    skip = ["n", "logprobs"]
     add_flags(parser, "sampling", SamplingParams, skip, {"max_tokens": None})
 
 

@@ -66,4 +66,4 @@ def pick_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dt
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor from the host. From pinned memory, the host need not wait for the GPU."""
-    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device == CPU else tensor.pin_memory().to(device, non_blocking=True)

@@ -9,15 +9,14 @@ from torch import Tensor
 from ..common.device import CPU, pick_device, pick_dtype
 from ..engine_config import EngineConfig
 from ..kernels.backends import pick_backend
-from ..loading.loader import Model, build_model, random_weights, real_weights
+from ..loading.loader import build_model, random_weights, real_weights
 from ..model.batch import Batch
 from ..model.kv_cache import KVCache
+from ..model.llama import Llama
 from ..model.model_config import ModelConfig, read_config
-from ..quantization.loader import build_quantized
 from ..scheduling.plan import BlockMoves
 from .cuda_graph import DecodeGraphs
 from .memory import count_blocks
-from .token_graphs import TokenGraphs
 
 
 class Worker:
@@ -28,7 +27,6 @@ class Worker:
         self.dtype = pick_dtype(config.dtype, self.device, model_config.dtype)
         self.backend = pick_backend(config, model_config, self.device, self.dtype)
         self.model = self._load(folder)
-        self.model_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
         self.graphs: DecodeGraphs | None = None
@@ -46,29 +44,25 @@ class Worker:
     def _read(self, folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
         return (random_weights if self.config.load_format == "dummy" else real_weights)(folder)
 
-    def _load(self, folder: Path) -> Model:
-        if quantization := self.config.quantization:
-            return build_quantized(*self._read(folder), quantization, self.device, self.dtype)
-        dtype = None if self.backend.widens_weights else self.dtype
-        return build_model(*self._read(folder), self.device, dtype)
+    def _load(self, folder: Path) -> Llama:
+        return build_model(*self._read(folder), self.device, self.dtype)
 
     def _new_cache(self, num_blocks: int, num_swap_blocks: int) -> KVCache:
         sizes = self.config.block_size, num_blocks, num_swap_blocks
         return self.backend.cache(self.model.config, *sizes, self.device, self.dtype)
 
-    def count_blocks(self, draft_block_bytes: int = 0) -> int:
-        """How many blocks the cache should have, if each needs that much more for a draft model."""
+    def count_blocks(self) -> int:
+        """How many blocks the cache should have."""
         with self._on_device():
-            return count_blocks(self.config, self.model, self.cache, draft_block_bytes)
+            return count_blocks(self.config, self.model, self.cache)
 
     def allocate_cache(self, num_blocks: int) -> None:
         num_swap_blocks = self.config.swap_blocks(num_blocks * self.config.block_size)
         # Graphs pad into one more block, which the scheduler never hears of.
         self.cache = self._new_cache(num_blocks + self.uses_graphs, num_swap_blocks)
         if self.uses_graphs:
-            kind = TokenGraphs if self.config.max_cudagraph_capture_size else DecodeGraphs
             with self._on_device():
-                self.graphs = kind(self.config, self.model, self.cache)
+                self.graphs = DecodeGraphs(self.config, self.model, self.cache)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, moves: BlockMoves) -> Tensor:

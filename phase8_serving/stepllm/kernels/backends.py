@@ -1,7 +1,5 @@
 """Which kernels do the arithmetic. They differ in speed and memory, never in the answer.
 
-The one exception is with quantized weights, for which the CPU's kernels round the inputs too.
-
 A backend is applied to a loaded model from outside, so the model's own file stays as it is.
 """
 
@@ -17,10 +15,10 @@ import torch
 
 from ..common.device import AMPERE, CPU, capability
 from ..engine_config import EngineConfig
-from ..loading.loader import Model
 from ..model.kv_cache import KVCache
+from ..model.llama import Llama
 from ..model.model_config import ModelConfig
-from ..sampling.filters import Filter, keep_top_p
+from .tiled_attention import TiledKVCache
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,8 @@ class Backend:
 
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
-    fuse: Callable[[Model], None] = lambda model: None  # puts faster modules in the model
-    keep_top_p: Filter = keep_top_p
-    widens_weights: bool = False  # so they can stay in the precision in which they were stored
-    warm_up: Callable[[Model, KVCache], None] = lambda model, scratch: None
+    fuse: Callable[[Llama], None] = lambda model: None  # puts faster modules in the model
+    warm_up: Callable[[Llama, KVCache], None] = lambda model, scratch: None
     recordable: bool = False  # in a CUDA graph: it is on a GPU, and never reads a value back
 
 
@@ -41,31 +37,16 @@ def pick_backend(
 ) -> Backend:
     """Kernel compilers are slow to import, so each is imported only once it has been chosen."""
     name = config.attention_backend
-    numba_can = device == CPU and dtype == torch.float32
-    if name == "numba" or (name == "auto" and numba_can):
-        if not numba_can:
-            raise ValueError(f"the numba backend needs float32 on a CPU, not {dtype} on {device}")
-        from .cpu import layers, top_p
-
-        return Backend(
-            "numba",
-            keep_top_p=top_p.keep_top_p,
-            warm_up=layers.warm_up,
-            fuse=layers.fuse,
-            widens_weights=True,
-            cache=layers.NumbaKVCache,
-        )
-    if name == "reference" or (name == "auto" and device == CPU):
+    if name == "tiled" or (name == "auto" and device == CPU):
+        return Backend("tiled", cache=TiledKVCache)
+    if name == "reference":
         return Backend()
     if name == "flash_attn":
         needs = flash_attn_needs(config.block_size, model.head_dim, device, dtype)
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        backend = gpu_backend(name, device)
-        # Without the grouped kernel, a loop over the experts reads the router's choices back.
-        loops = model.expert_layers and name != "triton_fused"
-        return replace(backend, recordable=False) if loops else backend
+        return gpu_backend(name, device)
     if name != "auto":
         raise ValueError(f"the {name} backend needs {missing}")
     warnings.warn(f"using the slow reference backend: triton needs {missing}", stacklevel=2)
@@ -82,10 +63,6 @@ def gpu_backend(name: str, device: torch.device) -> Backend:
         from .gpu.flash_attn_adapter import FlashAttnKVCache
 
         return replace(backend, name=name, cache=FlashAttnKVCache)
-    if name == "triton_fused":
-        from .gpu.folded_layers import PrefillKVCache, fuse
-
-        return replace(backend, name=name, fuse=fuse, cache=PrefillKVCache)
     return backend
 
 

@@ -6,16 +6,12 @@ they zero the tokens to drop, in place. They do not rescale what is left, so a r
 likely tokens share one fate.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..common.device import send
 from ..scheduling.request import Request
-
-Filter = Callable[[Tensor, list[float]], None]
 
 
 def column(values: list[float], like: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from .request import Request
 
 
 class KVManager:
-    def __init__(self, config: EngineConfig, capacity: int, num_warm: int | None = None) -> None:
+    def __init__(self, config: EngineConfig, capacity: int) -> None:
         self.block_size = config.block_size
         self.prefix_caching = config.enable_prefix_caching
         self.capacity = capacity  # in tokens
-        self.pool = BlockPool(capacity // self.block_size, num_warm)
+        self.pool = BlockPool(capacity // self.block_size)
         self.swap_pool = BlockPool(config.swap_blocks(capacity))
 
     @property
@@ -32,8 +32,10 @@ class KVManager:
 
         If there are too few free blocks, change nothing.
         """
-        hits = self._hits(request)
-        if not self._fits(request, hits):
+        hits = [] if request.swap_blocks else find_prefix(request, self.pool, self.block_size)
+        # A hit that nobody is using counts as free now, but will not once it is ours.
+        in_use = sum(block in self.pool.ref_counts for block in hits)
+        if self.blocks_for(len(request.token_ids)) - in_use > len(self.pool.free):
             return False
         if request.swap_blocks:
             self._swap_in(request, plan)
@@ -43,17 +45,6 @@ class KVManager:
             if not request.output_token_ids:
                 request.num_cached_tokens = request.num_computed_tokens
         return self.allocate(request, plan)
-
-    def can_admit(self, request: Request) -> bool:
-        return self._fits(request, self._hits(request))
-
-    def _hits(self, request: Request) -> list[int]:
-        return [] if request.swap_blocks else find_prefix(request, self.pool, self.block_size)
-
-    def _fits(self, request: Request, hits: list[int]) -> bool:
-        # A hit that nobody is using counts as free now, but will not once it is ours.
-        in_use = sum(block in self.pool.ref_counts for block in hits)
-        return self.blocks_for(len(request.token_ids)) - in_use <= len(self.pool.free)
 
     def allocate(self, request: Request, plan: Plan) -> bool:
         """Make room for all of the request's tokens. If there is not enough, change nothing."""
@@ -81,19 +72,10 @@ class KVManager:
         its keys before it reads any. So even requests that arrive together share their prefix.
         """
         first, last = chunk.start // self.block_size, chunk.end // self.block_size
-        if self.prefix_caching and first < last and not chunk.is_placeholder:
+        if self.prefix_caching and first < last:
             hashes = block_hashes(chunk.request, self.block_size)
             for index in range(first, last):
                 self.pool.name(chunk.request.blocks[index], hashes[index])
-
-    def roll_back(self, chunk: Chunk) -> None:
-        """Forget the chunk's rejected drafts. Their keys stay behind, unread until overwritten."""
-        request = chunk.request
-        # All of its tokens but the newest went through the model, as real tokens or as drafts.
-        request.num_computed_tokens = computed = len(request.token_ids) - 1
-        while len(request.blocks) > self.blocks_for(computed):
-            self.pool.release(request.blocks.pop())
-        self.publish(Chunk(request, chunk.start, request.token_ids[chunk.start : computed]))
 
     def fork(self, parent: Request, child: Request) -> None:
         """Let the child share the blocks of the parent's prompt. Nothing is copied yet."""

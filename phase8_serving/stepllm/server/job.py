@@ -4,13 +4,12 @@ The engine never waits for a reader. A slow one finds more in the box, and at wo
 """
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from ..outputs import CompletionOutput
-from ..scheduling.request import FinishReason, Logprob
+from ..scheduling.request import FinishReason
 from .errors import ApiError
 
 
@@ -21,34 +20,30 @@ class Delta:
     index: int  # of the answer: the first prompt's n samples, then the second's, and so on
     text: str  # empty while a character or a possible stop string is held back
     token_ids: list[int]
-    logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: FinishReason | None = None
     first: bool = False
 
 
 @dataclass
 class Cursor:
-    """How much of an answer has been passed on, and when."""
+    """How much of an answer has been passed on."""
 
     index: int
-    time: float
     num_chars: int = 0
     num_tokens: int = 0
 
-    def advance(self, answer: CompletionOutput, now: float) -> Delta:
+    def advance(self, answer: CompletionOutput) -> Delta:
         """The engine reports the whole answer so far. Return the part that is new."""
         text, start = answer.text[self.num_chars :], self.num_tokens
-        logprobs = None if answer.logprobs is None else answer.logprobs[start:]
-        self.time, self.num_chars, self.num_tokens = now, len(answer.text), len(answer.token_ids)
+        self.num_chars, self.num_tokens = len(answer.text), len(answer.token_ids)
         token_ids = answer.token_ids[start:]
-        return Delta(self.index, text, token_ids, logprobs, answer.finish_reason, start == 0)
+        return Delta(self.index, text, token_ids, answer.finish_reason, start == 0)
 
 
 class Job:
     def __init__(self, num_answers: int, stream: bool) -> None:
         self.stream = stream
-        self.arrived = time.perf_counter()
-        self.cursors = [Cursor(index, self.arrived) for index in range(num_answers)]
+        self.cursors = [Cursor(index) for index in range(num_answers)]
         self.request_ids: list[str] = []
         self.prompt_tokens = 0
         self.cached_tokens = 0

@@ -2,12 +2,8 @@
 
 import secrets
 import time
-from collections import defaultdict
-from dataclasses import replace
 
-from ..text.spelling import Spelling
 from .job import Delta, Job
-from .logprobs import Offset, chat_logprobs, completion_logprobs
 from .protocol import Body, ChatRequest
 from .sse import DONE, Json, chat_chunk, event
 
@@ -15,9 +11,8 @@ from .sse import DONE, Json, chat_chunk, event
 class Writer:
     """Writes one response, of either endpoint."""
 
-    def __init__(self, body: Body, model: str, spelling: Spelling) -> None:
+    def __init__(self, body: Body, model: str) -> None:
         self.body = body
-        self.spelling = spelling
         self.chat = isinstance(body, ChatRequest)
         self.id = f"{'chatcmpl' if self.chat else 'cmpl'}-{secrets.token_hex(12)}"
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -26,15 +21,10 @@ class Writer:
         self.head["model"] = model
         if body.stream_options.include_usage:
             self.head["usage"] = None  # until the last chunk
-        self._offsets: defaultdict[int, Offset] = defaultdict(Offset)
 
     def chunk(self, delta: Delta) -> str:
-        if self.chat and delta.first and delta.logprobs:
-            # OpenAI's SDK would count the logprobs of an answer's first chunk twice.
-            opening = Delta(delta.index, "", [], first=True)
-            return self.chunk(opening) + self.chunk(replace(delta, first=False))
         if self.chat:
-            return chat_chunk(self.head, delta, self._logprobs(delta))
+            return chat_chunk(self.head, delta)
         return event(self.head | {"choices": [self._choice(delta)]})
 
     def ending(self, job: Job) -> str:
@@ -55,14 +45,7 @@ class Writer:
             choice["message"] = {"role": "assistant", "content": delta.text, "refusal": None}
         else:
             choice["text"] = delta.text
-        return choice | {"logprobs": self._logprobs(delta), "finish_reason": delta.finish_reason}
-
-    def _logprobs(self, delta: Delta) -> Json | None:
-        if isinstance(self.body, ChatRequest) and self.body.logprobs:
-            return chat_logprobs(delta, self.spelling, self.body.top_logprobs)
-        if not delta.logprobs:
-            return None
-        return completion_logprobs(delta, self.spelling, self._offsets[delta.index])
+        return choice | {"finish_reason": delta.finish_reason}
 
 
 def join(deltas: list[Delta]) -> Delta:
@@ -70,7 +53,6 @@ def join(deltas: list[Delta]) -> Delta:
         index=deltas[0].index,
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-        logprobs=[entry for delta in deltas for entry in delta.logprobs or []],
         finish_reason=deltas[-1].finish_reason,
     )
 

@@ -15,19 +15,18 @@ def event(payload: Json) -> str:
     return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
 
 
-def chat_chunk(head: Json, delta: Delta, logprobs: Json | None = None) -> str:
+def chat_chunk(head: Json, delta: Delta) -> str:
     """The event that tells a chat client what one answer has gained.
 
     It holds the fields of `head`, which are the same in every chunk, and `choices`: a list of one
-    object with the answer's `index`, a `delta`, the `logprobs` and the `finish_reason`. The `delta`
-    has the new text as `content`. Clients join up all that they get in it, so only an answer's
-    first one has the `role`, which is "assistant".
+    object with the answer's `index`, a `delta` and the `finish_reason`. The `delta` has the new
+    text as `content`. Clients join up all that they get in it, so only an answer's first one has
+    the `role`, which is "assistant".
     """
     message = {"role": "assistant"} if delta.first else {}
     choice = {
         "index": delta.index,
         "delta": message | {"content": delta.text},
-        "logprobs": logprobs,
         "finish_reason": delta.finish_reason,
     }
     return event(head | {"choices": [choice]})

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from ..engine_config import EngineConfig
 from ..execution.worker import Worker
-from ..loading.loader import Model
 from ..model.batch import Batch
+from ..model.llama import Llama
 from ..model.model_config import ModelConfig, read_config
 from ..scheduling.plan import BlockMoves
 from .group import Group, RankLost
@@ -42,13 +42,13 @@ class Rank(Worker):
     def _read(self, folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
         return shard(*super()._read(folder), self.group.rank, self.group.size)
 
-    def _load(self, folder: Path) -> Model:
+    def _load(self, folder: Path) -> Llama:
         model = super()._load(folder)
         self.weight_bytes = self.group.all_gather_int(sum(p.nbytes for p in model.parameters()))
         return model
 
-    def count_blocks(self, draft_block_bytes: int = 0) -> int:
-        return min(self.group.all_gather_int(super().count_blocks(draft_block_bytes)))
+    def count_blocks(self) -> int:
+        return min(self.group.all_gather_int(super().count_blocks()))
 
     def allocate_cache(self, num_blocks: int) -> None:
         super().allocate_cache(num_blocks)
@@ -64,8 +64,8 @@ def follow(config: EngineConfig, folder: Path, group: Group) -> NoReturn:
             getattr(worker, method)(*(decode(*arguments) if method == "forward" else arguments))
         worker.close()
         sys.exit(0)
-    except RankLost as error:  # not our fault, so no traceback
-        sys.exit(1 if group.local else f"rank {group.rank} stops: {error}")
+    except RankLost:  # not our fault, so no traceback
+        sys.exit(1)
     except Exception as error:  # leave word for the others
         group.store.set("error", f"rank {group.rank} raised {type(error).__name__}: {error}")
         raise
@@ -91,9 +91,9 @@ class Leader(Rank):
         with self._all_or_nothing():
             super().__init__(config, folder, group)
 
-    def count_blocks(self, draft_block_bytes: int = 0) -> int:
+    def count_blocks(self) -> int:
         with self._together("count_blocks"):
-            return super().count_blocks(draft_block_bytes)
+            return super().count_blocks()
 
     def allocate_cache(self, num_blocks: int) -> None:
         with self._together("allocate_cache", int(num_blocks)):

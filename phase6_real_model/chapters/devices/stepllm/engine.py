@@ -7,7 +7,6 @@ done, and one that arrives between two steps can take part in the next.
 import secrets
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Generator
 
@@ -37,17 +36,11 @@ class Engine:
         self.model_config = read_config(folder)
         self.max_model_len = config.length_limit(self.model_config.max_positions)
         self.runner = Runner(config, folder)
-        self.scheduler = Scheduler(config, self.runner.max_kv_tokens, self.runner.num_warm)
+        self.scheduler = Scheduler(config, self.runner.max_kv_tokens)
         self.requests: dict[str, list[Request]] = {}  # unfinished prompts, each with its n samples
         self.lock = threading.RLock()  # held by the thread whose turn it is to drive the engine
         self.stats = Stats()
         self.trace: list[StepTrace] = []
-        if config.max_kv_tokens is None and self.runner.max_kv_tokens < self.max_model_len:
-            warnings.warn(
-                f"there is memory for a KV cache of only {self.runner.max_kv_tokens} tokens, so no "
-                f"request can use the whole context of {self.max_model_len}",
-                stacklevel=3,
-            )
 
     def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         """Check a prompt and work out when its answer must end."""

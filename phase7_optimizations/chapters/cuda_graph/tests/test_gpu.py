@@ -12,7 +12,6 @@ from ..stepllm.model.kv_cache import KVCache
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 PROMPTS = [list(range(40 + n, 45 + 12 * n)) for n in range(5)]
-FUSED = {"attention_backend": "triton_fused"}
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
@@ -41,9 +40,6 @@ def assert_greedy(tolerance=1e-3, **options):
         {"max_num_batched_tokens": 7},
         {"dtype": "auto", "tolerance": 0.5},
         pytest.param({"device": "cuda:1"}, marks=needs_two),
-        FUSED,
-        FUSED | {"dtype": "auto", "tolerance": 0.5},
-        FUSED | {"enforce_eager": True},
     ],
     ids=str,
 )

@@ -24,7 +24,7 @@ class EngineConfig:
     dtype: str = "auto"  # of the arithmetic; "auto": float32 on a CPU, the checkpoint's on a GPU
     load_format: str = "auto"  # "dummy": random weights, for measuring
     gpu_memory_utilization: float = 0.9  # the cache grows until this share of the GPU is in use
-    attention_backend: str = "auto"  # which kernels: "reference", "numba", "triton", "flash_attn"
+    attention_backend: str = "auto"  # kernels: reference, tiled, triton, flash_attn
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | Path):
@@ -45,7 +45,7 @@ class EngineConfig:
         check_choice("dtype", self.dtype, "auto", "float32", "bfloat16", "float16")
         check_choice("load_format", self.load_format, "auto", "safetensors", "dummy")
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
-        backends = "auto", "reference", "numba", "triton", "flash_attn"
+        backends = "auto", "reference", "tiled", "triton", "flash_attn"
         check_choice("attention_backend", self.attention_backend, *backends)
 
     def length_limit(self, max_positions: int) -> int:

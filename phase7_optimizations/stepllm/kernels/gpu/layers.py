@@ -3,17 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from ...loading.loader import Model
 from ...model.batch import Batch, dummy_batch
 from ...model.kv_cache import KVCache
-from ...model.llama import MLP, DecoderLayer, Llama, RMSNorm
+from ...model.llama import DecoderLayer, Llama, RMSNorm
 from ...model.rope import Rotation
-from ...quantization.layers import QuantizedLinear
-from ..merging import merge
 from .flash_attention import flash_attention
 from .fused_kernels import norm_and_rotate, rms_norm, swiglu, write_kv
 from .grid import FEW_ROWS, SPLIT_TOKENS
-from .quantized_linear import quantized_linear
 
 
 class TritonKVCache(KVCache):
@@ -22,9 +18,15 @@ class TritonKVCache(KVCache):
         return flash_attention(q, *self.layers[layer], batch)
 
 
-class TritonLinear(QuantizedLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        return quantized_linear(x, self.codes, self.scales, self.bias)
+def merge(*projections: nn.Linear) -> nn.Linear:
+    """Projections of the same input, as one."""
+    weight = torch.cat([projection.weight for projection in projections])
+    biases: list[Tensor] = [p.bias for p in projections if p.bias is not None]
+    merged = nn.Linear(weight.shape[1], len(weight), bias=bool(biases), device="meta")
+    merged.weight = nn.Parameter(weight, requires_grad=False)
+    if biases:
+        merged.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
+    return merged
 
 
 class FusedNorm(nn.Module):
@@ -58,24 +60,11 @@ class FusedMLP(nn.Module):
     def __init__(self, layer: DecoderLayer) -> None:
         super().__init__()
         old = layer.mlp
-        assert isinstance(old, MLP)
         self.norm = FusedNorm(layer.post_attention_layernorm)
         self.gate_up_proj, self.down_proj = merge(old.gate_proj, old.up_proj), old.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down_proj(swiglu(self.gate_up_proj(self.norm(x))))
-        return out
-
-
-class NormedMoE(nn.Module):
-    """The experts stay as they are."""
-
-    def __init__(self, layer: DecoderLayer) -> None:
-        super().__init__()
-        self.norm, self.moe = FusedNorm(layer.post_attention_layernorm), layer.mlp
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.moe(self.norm(x))
         return out
 
 
@@ -85,7 +74,7 @@ class FusedLayer(nn.Module):
     def __init__(self, layer: DecoderLayer) -> None:
         super().__init__()
         self.self_attn: nn.Module = FusedAttention(layer)
-        self.mlp: nn.Module = FusedMLP(layer) if isinstance(layer.mlp, MLP) else NormedMoE(layer)
+        self.mlp: nn.Module = FusedMLP(layer)
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: KVCache) -> Tensor:
         x += self.self_attn(x, rotation, batch, cache)
@@ -93,20 +82,15 @@ class FusedLayer(nn.Module):
         return x
 
 
-def fuse(model: Model) -> None:
+def fuse(model: Llama) -> None:
     """Replace layers one at a time, so that the weights are never all held twice."""
-    if isinstance(model, Llama):  # another architecture keeps its layers, and gains only `attend`
-        for index in range(len(model.layers)):
-            model.layers[index] = FusedLayer(model.layers[index])  # type: ignore[arg-type]
-        model.set_submodule("norm", FusedNorm(model.norm))
-    for name, old in list(model.named_modules()):
-        if isinstance(old, QuantizedLinear):
-            new = TritonLinear(old.codes, old.scales, old.in_features, old.bias)
-            model.set_submodule(name, new)
+    for index in range(len(model.layers)):
+        model.layers[index] = FusedLayer(model.layers[index])  # type: ignore[arg-type]
+    model.set_submodule("norm", FusedNorm(model.norm))
 
 
 @torch.inference_mode()
-def warm_up(model: Model, scratch: KVCache) -> None:
+def warm_up(model: Llama, scratch: KVCache) -> None:
     """Run both sizes of attention tile now, split, so that no request waits for the compiler."""
     for num_tokens in 1, FEW_ROWS + 1:
         batch = dummy_batch(num_tokens, table_width=SPLIT_TOKENS + 1)

@@ -26,12 +26,11 @@ class ModelConfig:
     head_dim: int
     max_positions: int
     norm_eps: float
+    rope_theta: float
     eos_token_ids: frozenset[int]
-    architecture: str
     dtype: torch.dtype  # of the stored weights
     tied_embeddings: bool  # one table serves both the way in and the way out
     num_kv_heads: int  # fewer than num_heads in grouped-query attention (GQA)
-    rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     qk_norm: bool = False
     qkv_bias: bool = False
@@ -42,20 +41,19 @@ class ModelConfig:
 def read_config(folder: Path) -> ModelConfig:
     """Translate Hugging Face's names for these numbers into ours."""
     raw, generation = read_json(folder / "config.json"), read_generation_config(folder)
-    get, is_gpt2 = Settings(raw), raw.get("model_type") == "gpt2"
+    get = Settings(raw)
     try:
-        check_choice("model_type", raw.get("model_type"), "llama", "qwen2", "qwen3", "gpt2")
+        check_choice("model_type", raw.get("model_type"), "llama", "qwen2", "qwen3")
         if raw.get("quantization_config"):
             raise ValueError("it is quantized (quantization_config), which is not supported")
         eos = get.token_ids("eos_token_id") | Settings(generation).token_ids("eos_token_id")
         return ModelConfig(
-            architecture=raw["model_type"],
             vocab_size=get.count("vocab_size"),
             eos_token_ids=frozenset(eos),
             # transformers 5 says "dtype" where version 4 said "torch_dtype".
             dtype=DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32),
-            tied_embeddings=get.flag("tie_word_embeddings", is_gpt2),
-            **(gpt2_fields(raw) if is_gpt2 else llama_fields(raw) | rope_fields(raw)),
+            tied_embeddings=get.flag("tie_word_embeddings"),
+            **(llama_fields(raw) | rope_fields(raw)),
         )
     except ValueError as error:
         raise ValueError(f"the config in {folder}: {error}") from None
@@ -120,28 +118,3 @@ def rope_fields(raw: dict[str, Any]) -> dict[str, Any]:
         scaling[original] = Settings(rope | raw).count(original, positions)
     theta = get.number("rope_theta", 10000.0)
     return {"max_positions": positions, "rope_theta": theta, "rope_scaling": scaling}
-
-
-def gpt2_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    get = Settings(raw)
-
-    def count(key: str, llamas_key: str) -> int:
-        return get.count(llamas_key if llamas_key in raw else key)
-
-    activation = raw.get("activation_function", "gelu_new")
-    check_choice("activation_function", activation, "gelu_new", "gelu_pytorch_tanh")
-    for name, usual in ("scale_attn_weights", True), ("scale_attn_by_inverse_layer_idx", False):
-        check_choice(name, raw.get(name, usual), usual)
-    hidden, heads = count("n_embd", "hidden_size"), count("n_head", "num_attention_heads")
-    if hidden % heads:
-        raise ValueError(f"n_head, {heads}, must divide n_embd, {hidden}")
-    return {
-        "hidden_size": hidden,
-        "intermediate_size": get.optional_count("n_inner", 4 * hidden),
-        "num_layers": count("n_layer", "num_hidden_layers"),
-        "num_heads": heads,
-        "num_kv_heads": heads,
-        "head_dim": hidden // heads,
-        "max_positions": count("n_positions", "max_position_embeddings"),
-        "norm_eps": get.number("layer_norm_epsilon", 1e-5, low=0),
-    }

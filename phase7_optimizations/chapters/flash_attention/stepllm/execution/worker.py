@@ -21,12 +21,9 @@ class Worker:
         self.config = config
         self.device = pick_device(config.device)
         self.dtype = pick_dtype(config.dtype, self.device, read_config(folder).dtype)
-        self.backend = pick_backend(config, self.device, self.dtype)
-        dtype = None if self.backend.widens_weights else self.dtype
-        self.model = load_model(folder, self.device, dtype, config.load_format == "dummy")
-        self.backend.fuse(self.model)
+        self.backend = pick_backend(config, self.device)
+        self.model = load_model(folder, self.device, self.dtype, config.load_format == "dummy")
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
-        self.backend.warm_up(self.model, self.cache)
 
     def _new_cache(self, num_blocks: int, num_swap_blocks: int) -> KVCache:
         sizes = self.config.block_size, num_blocks, num_swap_blocks
@@ -34,7 +31,7 @@ class Worker:
 
     def count_blocks(self) -> int:
         """How many blocks the cache should have."""
-        return count_blocks(self.config, self.model, self.device, self.dtype)
+        return count_blocks(self.config, self.model, self.cache)
 
     def allocate_cache(self, num_blocks: int) -> None:
         num_swap_blocks = self.config.swap_blocks(num_blocks * self.config.block_size)

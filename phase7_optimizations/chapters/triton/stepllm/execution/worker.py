@@ -24,8 +24,7 @@ class Worker:
         model_config = read_config(folder)
         self.dtype = pick_dtype(config.dtype, self.device, model_config.dtype)
         self.backend = pick_backend(config, model_config, self.device, self.dtype)
-        dtype = None if self.backend.widens_weights else self.dtype
-        self.model = load_model(folder, self.device, dtype, config.load_format == "dummy")
+        self.model = load_model(folder, self.device, self.dtype, config.load_format == "dummy")
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
         with self._on_device():

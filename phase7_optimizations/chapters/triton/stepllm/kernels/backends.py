@@ -15,10 +15,10 @@ import torch
 
 from ..common.device import AMPERE, CPU, capability
 from ..engine_config import EngineConfig
-from ..loading.loader import Model
 from ..model.kv_cache import KVCache
+from ..model.llama import Llama
 from ..model.model_config import ModelConfig
-from ..sampling.filters import Filter, keep_top_p
+from .tiled_attention import TiledKVCache
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,8 @@ class Backend:
 
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
-    fuse: Callable[[Model], None] = lambda model: None  # puts faster modules in the model
-    keep_top_p: Filter = keep_top_p
-    widens_weights: bool = False  # so they can stay in the precision in which they were stored
-    warm_up: Callable[[Model, KVCache], None] = lambda model, scratch: None
+    fuse: Callable[[Llama], None] = lambda model: None  # puts faster modules in the model
+    warm_up: Callable[[Llama, KVCache], None] = lambda model, scratch: None
 
 
 def pick_backend(
@@ -38,21 +36,9 @@ def pick_backend(
 ) -> Backend:
     """Kernel compilers are slow to import, so each is imported only once it has been chosen."""
     name = config.attention_backend
-    numba_can = device == CPU and dtype == torch.float32
-    if name == "numba" or (name == "auto" and numba_can):
-        if not numba_can:
-            raise ValueError(f"the numba backend needs float32 on a CPU, not {dtype} on {device}")
-        from .cpu import layers, top_p
-
-        return Backend(
-            "numba",
-            keep_top_p=top_p.keep_top_p,
-            warm_up=layers.warm_up,
-            fuse=layers.fuse,
-            widens_weights=True,
-            cache=layers.NumbaKVCache,
-        )
-    if name == "reference" or (name == "auto" and device == CPU):
+    if name == "tiled" or (name == "auto" and device == CPU):
+        return Backend("tiled", cache=TiledKVCache)
+    if name == "reference":
         return Backend()
     if name == "flash_attn":
         needs = flash_attn_needs(config.block_size, model.head_dim, device, dtype)

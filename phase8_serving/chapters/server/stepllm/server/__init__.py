@@ -8,7 +8,6 @@ Importing this package loads the web stack, which `import stepllm` does not.
 May import: common, text, sampling_params, scheduling, outputs, engine, llm.
 """
 
-from .app import create_app
-from .run import background_server, serve
+from .run import background_server
 
-__all__ = ["background_server", "create_app", "serve"]
+__all__ = ["background_server"]

@@ -3,13 +3,11 @@
 import asyncio
 import reprlib
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ..llm import LLM
@@ -18,12 +16,9 @@ from .engine_loop import EngineLoop
 from .errors import ApiError, handle
 from .hosts import check_hosts
 from .job import Job
+from .limits import MAX_ANSWERS, limit_body
 from .protocol import Body, ChatRequest, CompletionRequest
 from .responses import Writer
-
-ANSWERS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"description": "Refused. The reason is in `error.message`."},
-}
 
 
 class Reply(Response):
@@ -50,13 +45,14 @@ class Reply(Response):
 
     async def _whole(self, job: Job) -> Response:
         answers = await job.read()
-        headers = {"x-request-id": self.writer.id}
-        content = self.writer.whole(answers, job)
-        return JSONResponse(content, headers=headers)
+        return JSONResponse(self.writer.whole(answers, job))
 
 
 def count_answers(body: Body) -> int:
-    return body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts))
+    count = body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts))
+    if count > MAX_ANSWERS:
+        raise ApiError(400, f"prompts times n is {count}, and the limit is {MAX_ANSWERS}", "n")
+    return count
 
 
 async def watch_for_disconnect(receive: Receive, job: Job) -> None:
@@ -66,32 +62,30 @@ async def watch_for_disconnect(receive: Receive, job: Job) -> None:
     job.wake(ApiError(499, "the client has gone"))
 
 
-def build_app(llm: LLM, loop: EngineLoop, **settings: Any) -> FastAPI:
+def build_app(llm: LLM, loop: EngineLoop) -> FastAPI:
     """The routes over an engine loop that somebody else runs."""
     # FastAPI's pages of documentation fetch their scripts from the internet, so they are off.
-    app = FastAPI(title="stepllm", docs_url=None, redoc_url=None, **settings)
+    app = FastAPI(title="stepllm", docs_url=None, redoc_url=None)
+    app.add_middleware(limit_body)
     app.add_middleware(check_hosts)
-    for kind in ApiError, RequestValidationError, Exception:
+    for kind in ApiError, RequestValidationError, HTTPException, Exception:
         app.add_exception_handler(kind, handle)
     admission = Admission(llm)
     name = str(llm.engine.config.model)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "stepllm"}
     card["max_model_len"] = admission.context
 
-    def check_model(model: str | None) -> None:
-        if model not in (None, name):
-            message = f"there is no model {reprlib.repr(model)}: this server has {name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-
     def reply(body: Body) -> Response:
-        check_model(body.model)
+        if body.model not in (None, name):
+            message = f"there is no model {reprlib.repr(body.model)}: this server has {name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
         return Reply(loop, admission, Writer(body, name))
 
-    @app.post("/v1/chat/completions", responses=ANSWERS)
+    @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:
         return reply(body)
 
-    @app.post("/v1/completions", responses=ANSWERS)
+    @app.post("/v1/completions")
     async def complete(body: CompletionRequest) -> Response:
         return reply(body)
 
@@ -99,28 +93,4 @@ def build_app(llm: LLM, loop: EngineLoop, **settings: Any) -> FastAPI:
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card]})
 
-    @app.get("/v1/models/{model:path}")
-    async def one_model(model: str) -> Response:
-        check_model(model)
-        return JSONResponse(card)
-
     return app
-
-
-def create_app(llm: LLM) -> FastAPI:
-    """An app for any ASGI server.
-
-    The engine belongs to the app from its startup to its shutdown, and steps on a new thread.
-    """
-    loop = EngineLoop(llm.engine)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        thread = loop.start()
-        try:
-            yield
-        finally:
-            loop.stop()
-            await asyncio.to_thread(thread.join)
-
-    return build_app(llm, loop, lifespan=lifespan)

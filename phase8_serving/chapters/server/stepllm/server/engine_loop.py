@@ -7,6 +7,7 @@ the two threads take turns at Python's interpreter lock and every turn holds up 
 """
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from queue import Empty, SimpleQueue
 from ..engine import Engine
 from ..outputs import RequestOutput
 from ..scheduling.request import Request
+from .errors import ApiError
 from .job import Job
 
 IDLE_SECONDS = 0.25
@@ -73,7 +75,14 @@ class EngineLoop:
                         order()
 
     def _step(self) -> None:
-        self._deliver(self.engine.step())
+        try:
+            self._deliver(self.engine.step())
+        except Exception:  # nobody may be left waiting for an answer that will not come
+            logging.getLogger(__name__).exception("A step has failed.")
+            jobs = {job for job, _ in self._owners.values()}
+            self._wake(jobs, ApiError(500, "the engine has failed: see the server's log"))
+            for job in jobs:
+                self._abort(job)
 
     def _enqueue(self, job: Job, requests: list[Request]) -> None:
         for place, request in enumerate(requests):
@@ -90,6 +99,8 @@ class EngineLoop:
         to_wake = set()
         for output in outputs:
             job, first_answer = self._owners[output.request_id]
+            if output.error:  # the reader then leaves its `with` block, which aborts the job
+                self._wake({job}, ApiError(500, output.error))
             if output.finished:
                 del self._owners[output.request_id]
                 job.cached_tokens += output.num_cached_tokens
@@ -98,10 +109,10 @@ class EngineLoop:
                 to_wake.add(job)
         self._wake(to_wake)
 
-    def _wake(self, jobs: set[Job]) -> None:
+    def _wake(self, jobs: set[Job], error: ApiError | None = None) -> None:
         def wake_all() -> None:
             for job in jobs:
-                job.wake()
+                job.wake(error)
 
         if jobs:
             with suppress(RuntimeError):  # the server stopped during this step

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -12,7 +12,14 @@ TokenIds = list[Annotated[int, Field(ge=0)]]
 
 
 class Fields(BaseModel):
+    """A field that we do not know is refused, since it might have changed the answer."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
 class Sampling(Fields):
@@ -49,7 +56,7 @@ class CompletionRequest(Generation):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str
+    content: str | list[dict[str, Any]]  # of the parts, the template accepts only text
     name: str | None = None
 
 

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
@@ -12,18 +12,6 @@ from ..common.checks import check_int
 from ..llm import LLM
 from .app import build_app
 from .engine_loop import EngineLoop
-
-BACKLOG = 2048
-
-
-def serve(llm: LLM, *, host: str = "127.0.0.1", port: int = 8000) -> None:
-    """Serve until Ctrl-C. Port 0 picks a free port."""
-    web = WebServer(llm, host, port)
-    with web.running(), suppress(KeyboardInterrupt):
-        print(f"Serving at {web.url} (Ctrl-C to stop)", flush=True)
-        # The engine stays on the thread that loaded it. OpenMP keeps a team of workers for each
-        # thread that computes, and a second team would have to share the cores with the first.
-        web.engine_loop.run()
 
 
 @contextmanager
@@ -88,10 +76,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise ValueError("host is empty: give an address, such as 127.0.0.1")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise OSError(f"cannot listen on {host} port {port}: {reason}") from None
-    # Connections inherit this. Without it, TCP holds a small write back to batch it with the next.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,0 +1,74 @@
+"""One HTTP request's mailbox: the engine's thread fills it, and the event loop empties it.
+
+The engine never waits for a reader. A slow one finds more in the box, and at worst a whole answer.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from ..outputs import CompletionOutput
+from ..scheduling.request import FinishReason, Logprob
+from .errors import ApiError
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one answer gained in one step."""
+
+    index: int  # of the answer: the first prompt's n samples, then the second's, and so on
+    text: str  # empty while a character or a possible stop string is held back
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: FinishReason | None = None
+    first: bool = False
+
+
+@dataclass
+class Cursor:
+    """How much of an answer has been passed on, and when."""
+
+    index: int
+    time: float
+    num_chars: int = 0
+    num_tokens: int = 0
+
+    def advance(self, answer: CompletionOutput, now: float) -> Delta:
+        """The engine reports the whole answer so far. Return the part that is new."""
+        text, start = answer.text[self.num_chars :], self.num_tokens
+        logprobs = None if answer.logprobs is None else answer.logprobs[start:]
+        self.time, self.num_chars, self.num_tokens = now, len(answer.text), len(answer.token_ids)
+        token_ids = answer.token_ids[start:]
+        return Delta(self.index, text, token_ids, logprobs, answer.finish_reason, start == 0)
+
+
+class Job:
+    def __init__(self, num_answers: int, stream: bool) -> None:
+        self.stream = stream
+        self.arrived = time.perf_counter()
+        self.cursors = [Cursor(index, self.arrived) for index in range(num_answers)]
+        self.request_ids: list[str] = []
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.mailbox: deque[Delta] = deque()  # append and popleft are safe across threads
+        self._error: ApiError | None = None
+        self._news = asyncio.Event()
+
+    def wake(self, error: ApiError | None = None) -> None:
+        """Send the reader to the mailbox, or end the job with an error. On the event loop only."""
+        self._error = self._error or error
+        self._news.set()
+
+    async def read(self) -> AsyncIterator[list[Delta]]:
+        """Everything that has come since the last look, until every answer has ended."""
+        running = len(self.cursors)
+        while running:
+            await self._news.wait()
+            self._news.clear()
+            if self._error:
+                raise self._error
+            if deltas := [self.mailbox.popleft() for _ in range(len(self.mailbox))]:
+                running -= sum(delta.finish_reason is not None for delta in deltas)
+                yield deltas

@@ -1,0 +1,68 @@
+"""What a request asks for, apart from its prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .common.checks import check_choice, check_int, check_number, check_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = 16  # None: as many as fit
+    ignore_eos: bool = False  # carry on past the model's end-of-sequence token
+    temperature: float = 1.0  # below 1 is more cautious, above 1 bolder; 0 is greedy
+    top_k: int = 0  # keep the k likeliest tokens; 0 and -1 keep all
+    top_p: float = 1.0  # keep the fewest tokens that together have this much probability
+    min_p: float = 0.0  # keep tokens that are at least this fraction as likely as the best
+    repetition_penalty: float = 1.0  # scales down tokens seen in the prompt or the output
+    presence_penalty: float = 0.0  # subtracted once from tokens seen in the output
+    frequency_penalty: float = 0.0  # subtracted for each time a token is in the output
+    seed: int | None = None  # None or -1: different every time
+    logprobs: int | None = None  # report each chosen token, and this many of the likeliest
+    n: int = 1  # answers to this prompt
+    stop: str | Sequence[str] | None = None  # end before any of these strings
+    stop_token_ids: Sequence[int] | None = None  # end at any of these, as at end-of-sequence
+    prompt_logprobs: int | None = None  # score each prompt token, with this many of the likeliest
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_int("max_tokens", self.max_tokens, 1)
+        check_choice("ignore_eos", self.ignore_eos, True, False)
+        check_number("temperature", self.temperature, 0, 1e6)
+        check_int("top_k", self.top_k, -1)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        if self.seed is not None:
+            check_int("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.seed == -1:  # how many clients say that they want none
+            object.__setattr__(self, "seed", None)
+        if self.logprobs is not None:
+            check_int("logprobs", self.logprobs, 0)
+        if self.prompt_logprobs is not None:
+            check_int("prompt_logprobs", self.prompt_logprobs, 0)
+        check_int("n", self.n, 1, 1024)
+        for name in "stop", "stop_token_ids":  # kept as tuples, which the caller cannot change
+            object.__setattr__(self, name, as_tuple(getattr(self, name)))
+        for string in self.stop or ():
+            check_text("a stop string", string)
+            check_int("the length of a stop string", len(string), 1)
+        for token_id in self.stop_token_ids or ():
+            check_int("a stop token id", token_id, 0)
+
+    @property
+    def greedy(self) -> bool:
+        """So cold that only the best token has a chance, and dividing by it could overflow."""
+        return self.temperature <= 1e-5
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+def as_tuple(value: object) -> tuple[object, ...]:
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return tuple(value)
+    return () if value is None else (value,)

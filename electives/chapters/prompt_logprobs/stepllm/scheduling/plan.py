@@ -1,0 +1,42 @@
+"""What the scheduler decided for one step. The runner carries it out and decides nothing."""
+
+from dataclasses import dataclass, field
+
+from .request import Request
+
+
+@dataclass
+class Chunk:
+    """Some consecutive tokens of one request: part of a prompt, or just the newest token."""
+
+    request: Request
+    start: int  # the position of the first
+    token_ids: list[int]
+    end: int = field(init=False)  # the position after the last
+
+    def __post_init__(self) -> None:
+        self.end = self.start + len(self.token_ids)
+
+    @property
+    def samples(self) -> bool:
+        """Only the chunk that reaches the request's last token yields a new one."""
+        return self.end >= len(self.request.token_ids)
+
+
+@dataclass
+class BlockMoves:
+    """Blocks to copy before the forward call, as (from, to)."""
+
+    swap_out: list[tuple[int, int]] = field(default_factory=list)
+    swap_in: list[tuple[int, int]] = field(default_factory=list)
+    copy: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class Plan:
+    budget: int  # tokens that the step still has room for
+    chunks: list[Chunk] = field(default_factory=list)
+    preempted: list[Request] = field(default_factory=list)
+    moves: BlockMoves = field(default_factory=BlockMoves)
+    cached_tokens: int = 0  # found in the prefix cache, so not among the chunks
+    scored: dict[Request, range] = field(default_factory=dict)  # positions that score a prompt

@@ -1,0 +1,214 @@
+"""The routes, and the life of a request that asks for an answer."""
+
+import asyncio
+import reprlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import TypeAdapter
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from ..common.checks import check_int, check_text
+from ..llm import LLM
+from ..text.spelling import Spelling
+from .admission import Admission
+from .engine_loop import EngineLoop
+from .errors import ApiError, handle
+from .guard import Guard
+from .hosts import check_hosts, checked_hosts
+from .job import Delta, Job
+from .page import PAGE_POLICY, live_frame, read_page
+from .parsing import ParsingAside
+from .protocol import Body, ChatRequest, CompletionRequest
+from .recorder import play_back
+from .responses import Writer
+from .sse import event
+
+FEW_TOKENS = 32
+to_json = TypeAdapter(dict[str, Any]).dump_json  # far quicker than the standard library's
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+ANSWERS: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {}}},
+    "4XX": {"description": "Refused. The reason is in `error.message`."},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    api_key: str | None = None  # None: anyone who can connect may use the model
+    served_model_name: str | None = None  # None: the name that the model was loaded by
+    max_body_bytes: int = 2 * 2**20
+    max_queue: int = 1024  # open answers, on top of the `max_num_seqs` that can run
+    allowed_hosts: Sequence[str] = ()  # names besides localhost, such as a proxy's
+
+    def __post_init__(self) -> None:
+        for name in "api_key", "served_model_name":
+            if (text := getattr(self, name)) is not None:
+                check_text(name, text)
+                if not text.strip():  # most likely a shell variable that was never set
+                    raise ValueError(f"{name} is empty: give one, or leave the option out")
+        check_int("max_body_bytes", self.max_body_bytes, 1)
+        check_int("max_queue", self.max_queue, 0)
+        checked_hosts(self.allowed_hosts)
+
+
+class Reply(Response):
+    """Take a place, tokenize, queue, send what comes, and clean up.
+
+    All of it happens while the response is being sent. That keeps it inside one `with` block, which
+    frees the request's blocks whether it ends well, fails, or loses its client.
+    """
+
+    def __init__(self, loop: EngineLoop, admission: Admission, writer: Writer) -> None:
+        super().__init__()
+        self.loop, self.admission, self.writer = loop, admission, writer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = self.writer.body
+        with self.loop.open_job(count_answers(body), body.stream) as job:
+            watcher = asyncio.create_task(watch_for_disconnect(receive, job))
+            try:
+                requests = await asyncio.to_thread(self.admission.requests, self.writer.id, body)
+                self.loop.submit(job, requests)
+                if body.stream:
+                    await self._stream(job, send)
+                else:
+                    await (await self._whole(job))(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _whole(self, job: Job) -> Response:
+        deltas = [delta async for batch in job.read() for delta in batch]
+        headers = {"x-request-id": self.writer.id}
+        # With logprobs this can be megabytes, and other streams should not wait for it.
+        content = await asyncio.to_thread(lambda: to_json(self.writer.whole(deltas, job)))
+        return Response(content, headers=headers, media_type="application/json")
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        headers = [*STREAM_HEADERS, (b"x-request-id", self.writer.id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            async for deltas in job.read():
+                # A step's few tokens are not worth a thread. An echo or a backlog is.
+                few = sum(len(delta.token_ids) for delta in deltas) <= FEW_TOKENS
+                chunks = (
+                    self._chunks(deltas) if few else await asyncio.to_thread(self._chunks, deltas)
+                )
+                await send({"type": "http.response.body", "body": chunks, "more_body": True})
+            ending = self.writer.ending(job)
+        except ApiError as error:  # the status 200 has gone out, so the error travels as an event
+            ending = event(error.body())
+        await send({"type": "http.response.body", "body": ending.encode()})
+
+    def _chunks(self, deltas: list[Delta]) -> bytes:
+        return "".join(map(self.writer.chunk, deltas)).encode()
+
+
+def count_answers(body: Body) -> int:
+    return body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts))
+
+
+async def watch_for_disconnect(receive: Receive, job: Job) -> None:
+    """A request that is queued, or not streamed, sends nothing that could fail. So listen."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.wake(ApiError(499, "the client has gone"))
+
+
+def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any) -> FastAPI:
+    """The routes over an engine loop that somebody else runs."""
+    # FastAPI's pages of documentation fetch their scripts from the internet, so they are off.
+    app = FastAPI(title="stepllm", docs_url=None, redoc_url=None, **settings)
+    app.router.route_class = ParsingAside
+    app.add_middleware(check_hosts, allowed=checked_hosts(config.allowed_hosts))
+    app.add_middleware(Guard, api_key=config.api_key, max_body_bytes=config.max_body_bytes)
+    for kind in ApiError, HTTPException, Exception:
+        app.add_exception_handler(kind, handle)
+    admission, spelling = Admission(llm), Spelling(llm.tokenizer)
+    name = config.served_model_name or str(llm.engine.config.model)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "stepllm"}
+    card["max_model_len"] = admission.context
+    html, has_template = read_page(), llm.engine.chat_template.source is not None
+    about = {"model": name, "chat": has_template, "max_model_len": llm.engine.max_model_len}
+
+    def check_model(model: str | None) -> None:
+        if model not in (None, name):
+            message = f"there is no model {reprlib.repr(model)}: this server has {name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def reply(body: Body) -> Response:
+        check_model(body.model)
+        return Reply(loop, admission, Writer(body, name, spelling))
+
+    @app.post("/v1/chat/completions", responses=ANSWERS)
+    async def chat(body: ChatRequest) -> Response:
+        return reply(body)
+
+    @app.post("/v1/completions", responses=ANSWERS)
+    async def complete(body: CompletionRequest) -> Response:
+        return reply(body)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        check_model(model)
+        return JSONResponse(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        loop.check_health()
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(loop.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/state")
+    async def state() -> Response:
+        return JSONResponse(await loop.inspect(live_frame) | {"server": about})
+
+    @app.get("/replay")
+    async def replay() -> Response:
+        frames, dropped = await loop.inspect(lambda _: loop.recorder.copy())
+        text = await asyncio.to_thread(play_back, frames, dropped)
+        return Response(text, media_type="application/json")
+
+    @app.get("/", response_class=HTMLResponse)
+    async def page() -> Response:
+        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_POLICY})
+
+    return app
+
+
+def create_app(llm: LLM, **options: Any) -> FastAPI:
+    """An app for any ASGI server. The options are the fields of `ServerConfig`.
+
+    The engine belongs to the app from its startup to its shutdown, and steps on a new thread.
+    """
+    config = ServerConfig(**options)
+    loop = EngineLoop(llm.engine, config.max_queue)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        thread = loop.start()
+        try:
+            yield
+        finally:
+            loop.stop()
+            await asyncio.to_thread(thread.join)
+
+    return build_app(llm, loop, config, lifespan=lifespan)

@@ -1,0 +1,30 @@
+"""The tensor side of the engine: it turns a plan into one forward call, and logits into tokens."""
+
+from pathlib import Path
+
+import torch
+
+from .engine_config import EngineConfig
+from .execution.worker import Worker
+from .model.batch import build_batch
+from .sampling.sampler import sample, with_forks
+from .scheduling.plan import Plan
+from .scheduling.request import Request, Sample
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        self.worker = Worker(config, folder)
+        num_blocks = self.worker.count_blocks()
+        self.worker.allocate_cache(num_blocks)
+        self.block_size = config.block_size
+        self.max_kv_tokens = num_blocks * self.block_size
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> list[tuple[Request, Sample]]:
+        """Compute the plan's chunks, and return the next token of each request that caught up."""
+        batch = build_batch(plan.chunks, self.block_size)
+        logits = self.worker.forward(batch, plan.moves)
+        requests = [chunk.request for chunk in plan.chunks if chunk.samples]
+        logits, requests = with_forks(logits, requests)
+        return list(zip(requests, sample(logits, requests), strict=True))

@@ -1,4 +1,0 @@
-"""Faster ways to do the model's arithmetic.
-
-May import: common, engine_config, sampling.
-"""
