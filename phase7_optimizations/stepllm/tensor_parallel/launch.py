@@ -23,6 +23,8 @@ def start_ranks(config: EngineConfig, folder: Path) -> Leader:
     check_split(read_config(folder), config.tensor_parallel_size)
     if reason := why_unavailable():
         raise ValueError(f"tensor_parallel_size must be 1 here: {reason}")
+    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError("torchrun is not supported: this engine starts its own ranks")
     size = config.tensor_parallel_size
     devices = [device_of(config, rank) for rank in range(size)]
     # A free port. We open it ourselves, because the store would listen on every interface.

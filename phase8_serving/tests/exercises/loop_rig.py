@@ -53,7 +53,7 @@ class Inbox(SimpleQueue):
 
 
 class Loop(EngineLoop):
-    """Orders are words: "add3" adds a request of three steps, "drop" aborts all, "fail" raises,
+    """Orders are words: "add3" adds a request of three steps, "drop" aborts all,
     "stop" stops, and any other does nothing. `log` has each order, step and wait.
     """
 
@@ -61,7 +61,6 @@ class Loop(EngineLoop):
         self._owners = {}
         engine = SimpleNamespace(
             closed=False,
-            config=SimpleNamespace(max_num_seqs=8),
             has_unfinished_requests=lambda: bool(self._owners),
             lock=Lock(self),
         )
@@ -86,20 +85,11 @@ class Loop(EngineLoop):
             self._owners[len(self.log)] = int(word[3:])
         elif word == "drop":
             self._owners = {}
-        elif word == "fail":
-            raise RuntimeError("an order has failed")
 
     def _step(self):
         self.obey("step")
         self._owners = {name: left - 1 for name, left in self._owners.items() if left > 1}
-        words = self.during_step.get(self.log.count("step"), "")
-        if words == "crash":
-            raise RuntimeError("a step has failed")
-        self.send(words)
-
-    def _fail(self, error):
-        self.log.append("caught")
-        self._owners = {}
+        self.send(self.during_step.get(self.log.count("step"), ""))
 
 
 def run(*arrivals, during_step=None):

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from ...stepllm.server.job import Delta
 from ...stepllm.server.sse import chat_chunk, event
 from ..helpers import SEED
@@ -25,19 +23,13 @@ def test_an_answer_of_one_token_has_its_role_and_its_finish_reason_in_one_chunk(
     delta = Delta(3 + SEED, "", [0], finish_reason="length", first=True)
     (choice,) = payload(chat_chunk({}, delta))["choices"]
     assert choice.pop("delta") == {"role": "assistant", "content": ""}
-    assert choice == {"index": 3 + SEED, "logprobs": None, "finish_reason": "length"}
+    assert choice == {"index": 3 + SEED, "finish_reason": "length"}
 
 
 def test_a_chunk_keeps_its_spaces_and_has_nothing_of_the_chunk_before():
     head = {"id": "a"}
-    chat_chunk(head, Delta(1, "Hi", [7], finish_reason="stop", first=True), {"content": []})
+    chat_chunk(head, Delta(1, "Hi", [7], finish_reason="stop", first=True))
     (choice,) = payload(chat_chunk(head, Delta(0, " a\n ", [7, 8, 9])))["choices"]
     message = choice.pop("delta")
     assert (message["content"], message.get("role")) == (" a\n ", None)
-    assert choice == {"index": 0, "logprobs": None, "finish_reason": None}
-
-
-@pytest.mark.parametrize("logprobs", [None, {}, {"content": [], "refusal": None}])
-def test_the_logprobs_are_those_given_and_not_the_deltas(logprobs):
-    delta = Delta(0, "a", [7], logprobs=[{7: None}])
-    assert payload(chat_chunk({}, delta, logprobs))["choices"][0]["logprobs"] == logprobs
+    assert choice == {"index": 0, "finish_reason": None}

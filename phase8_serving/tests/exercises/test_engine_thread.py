@@ -40,12 +40,6 @@ def test_stop_ends_the_loop_after_the_orders_before_it_though_work_is_left():
     assert story("add9 stop") == "wait add9"
 
 
-def test_the_loop_outlives_an_order_or_a_step_that_fails():
-    assert story("fail a", "stop") == "wait fail caught a wait"
-    assert story("add9", "stop", during_step={1: "fail"}) == "wait add9 step fail caught wait"
-    assert story("add9", "a stop", during_step={1: "crash"}) == "wait add9 step caught wait a"
-
-
 def test_the_lock_is_held_from_an_order_until_the_work_has_run_out_and_no_longer():
     loop = run("", "a", "add3", "", "add9", during_step={1: "b add1", 5: "stop"})
     assert loop.lock_faults == []

@@ -6,9 +6,9 @@ from ...stepllm.bench import WORKLOADS, Load, Run, Timing
 from ..helpers import SEED
 
 
-def timing(sent, chunk_times, finished, tokens, max_tokens=1, error=None):
+def timing(sent, chunk_times, finished, tokens, max_tokens=1):
     sent, finished, *chunk_times = (SEED % 100 + t for t in (sent, finished, *chunk_times))
-    return Timing(10, max_tokens, sent, chunk_times, finished, tokens, error=error)
+    return Timing(10, max_tokens, sent, chunk_times, finished, tokens)
 
 
 def assert_latencies(timings, **expected):
@@ -46,10 +46,9 @@ def test_the_lists_keep_the_requests_order_and_no_gap_spans_two_requests():
     )
 
 
-def test_requests_that_failed_or_ended_early_are_in_no_list():
+def test_requests_that_ended_early_are_in_no_list():
     timings = [
-        timing(0, [], 1, tokens=0, error="refused"),
-        timing(0, [1, 2, 3], 3, tokens=3, error="cut off"),
+        timing(0, [], 1, tokens=0),
         timing(0, [1, 2, 3], 3, tokens=3, max_tokens=4),
     ]
     assert_latencies(timings, ttft=[], tpot=[], itl=[], total=[])

@@ -162,6 +162,12 @@ def test_serve_passes_on_what_was_given_and_closes_the_model(monkeypatch):
     )
 
 
+def test_a_key_that_would_not_be_checked_stops_the_server(monkeypatch):
+    monkeypatch.setattr(server, "serve", Mock())
+    monkeypatch.setenv("STEPLLM_API_KEY", "secret")
+    assert_refused(stepllm("serve"), "cannot check a key")
+
+
 def test_python_dash_m_exits_with_the_commands_status():
     words = [sys.executable, "-m", "stepllm", "generate", "./nowhere", "--prompt", "a"]
     phase = Path(__file__).parent.parent

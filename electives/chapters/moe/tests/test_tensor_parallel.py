@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import save_file
 from torch.nn.functional import linear
 
-from ..stepllm import LLM, TINY, SamplingParams
+from ..stepllm import LLM, TINY, SamplingParams, load_model
 from ..stepllm.common.device import CPU
 from ..stepllm.execution import worker as worker_module
 from ..stepllm.loading.hub import find_model
@@ -216,7 +216,7 @@ def test_a_step_has_one_all_reduce_per_attention_per_mlp_and_for_the_embedding(p
 
 @needs_ranks
 def test_each_of_two_ranks_holds_half_the_weights_and_half_of_each_block(pair):
-    worker, whole = pair.engine.runner.worker, sum(w.nbytes for w in real_weights(TINY)[1].values())
+    worker, whole = pair.engine.runner.worker, sum(w.nbytes for w in load_model().parameters())
     assert [nbytes / whole for nbytes in worker.weight_bytes] == pytest.approx([0.5, 0.5], abs=0.01)
     assert 2 * worker.cache.pool.nbytes == LLM(**CRAMPED).engine.runner.worker.cache.pool.nbytes
 

@@ -11,6 +11,7 @@ import pytest
 from ..stepllm import LLM, TINY, SamplingParams
 from ..stepllm.server import background_server, run
 from ..stepllm.server.engine_loop import EngineLoop
+from ..stepllm.server.errors import ApiError
 from .helpers import model_of
 from .serving import (
     CHAT,
@@ -114,6 +115,21 @@ def test_a_request_is_aborted_when_its_client_hangs_up():
             assert blocks_in_use(llm) > 0
         wait_until(lambda: not llm.engine.has_unfinished_requests())
     assert blocks_in_use(llm) == 0
+
+
+def test_a_client_that_has_gone_leaves_no_request_behind():
+    llm = LLM(attention_backend="reference")
+    loop = EngineLoop(llm.engine)
+
+    async def hang_up():
+        with pytest.raises(ApiError), loop.open_job(1) as job:
+            loop.submit(job, [llm.engine.new_request("a", "Once", SamplingParams())])
+            raise ApiError(499, "the client has gone")
+        loop.stop()
+        loop.run()
+
+    asyncio.run(hang_up())
+    assert not llm.engine.has_unfinished_requests()
 
 
 def test_a_chat_with_no_limit_runs_to_its_end_with_its_characters_whole(client, llm):
