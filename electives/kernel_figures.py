@@ -69,22 +69,6 @@ def roofline(bandwidth: float, peak: float, kernels: dict[str, Points]) -> None:
     ax.legend(loc="lower right")
 
 
-def memory(lengths: list[int], peaks: dict[str, list[int]]) -> None:
-    _, ax = plt.subplots()
-    growth = []
-    for (name, values), colour, marker in zip(peaks.items(), ("C1", "C0"), "so", strict=True):
-        ax.plot(lengths, np.array(values) / 2**20, color=colour, marker=marker, label=name)
-        ax.annotate(f"  {values[-1] / 2**20:.0f} MiB", (lengths[-1], values[-1] / 2**20))
-        growth.append((values[-1] / values[-2]) ** (1 / np.log2(lengths[-1] / lengths[-2])))
-    ax.set(xscale="log", yscale="log", xlim=(lengths[0] * 0.9, lengths[-1] * 1.4))
-    ax.set_xticks(lengths, map(str, lengths))
-    ax.minorticks_off()
-    ax.yaxis.set_major_formatter("{x:g}")
-    ax.set(xlabel="prompt length (tokens)", ylabel="peak extra memory (MiB)")
-    ax.set_title(f"Twice the length: {growth[0]:.1f} times the memory, or {growth[1]:.1f} in tiles")
-    ax.legend()
-
-
 def trade(columns: dict[str, dict[str, float]]) -> None:
     """For each quantity, its value in each precision."""
     figure, axes = plt.subplots(1, len(columns), figsize=(8, 2.8))
