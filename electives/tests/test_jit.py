@@ -52,7 +52,7 @@ def test_seeded_samples_are_those_of_the_reference_path():
 
 def test_auto_picks_the_kernels_where_they_apply():
     assert make_llm().engine.runner.worker.backend.name == "numba"
-    assert make_llm(dtype="bfloat16").engine.runner.worker.backend.name == "reference"
+    assert make_llm(dtype="bfloat16").engine.runner.worker.backend.name == "tiled"
     with pytest.raises(ValueError, match="float32.*bfloat16"):
         make_llm(attention_backend="numba", dtype="bfloat16")
     with pytest.raises(ValueError, match="attention_backend.*'fast'"):

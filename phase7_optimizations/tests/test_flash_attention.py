@@ -10,6 +10,7 @@ from ..stepllm.model.kv_cache import KVCache
 from .helpers import (
     assert_greedy,
     batch_of,
+    cache_of,
     exactly,
     make_llm,
     model,
@@ -88,3 +89,7 @@ def test_the_engine_gives_the_tokens_of_transformers():
     prompts = [random_ids(length, length) for length in (600, 1, 17)]
     for result in llm.generate(prompts, exactly(8), use_tqdm=False):
         assert_greedy(result)
+
+
+def test_a_cpu_gets_the_tiles_without_being_asked():
+    assert isinstance(cache_of(make_llm()), TiledKVCache)
