@@ -68,4 +68,4 @@ lab: setup
 
 # Installs nothing: a GPU machine usually comes with a torch that matches its driver.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),python3) -m phase7_optimizations.gpu_check
+	$(or $(wildcard $(BIN)/python),python3) -m electives.gpu_check

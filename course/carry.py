@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import CourseError
-from .phases import ROOT, Phase, find_phase, is_binary
+from .phases import PHASE_HELP, ROOT, Phase, find_phase, is_binary
 from .steps import EXERCISES, PARTS, Step, find_step, steps_of
 
 CONFLICT_MARKER = re.compile(rb"^<{7} ", re.MULTILINE)
@@ -34,7 +34,7 @@ class Conflict(Exception):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("phase", help="the phase that you edited: a number or a folder name")
+    parser.add_argument("phase", help=f"the phase that you edited: {PHASE_HELP}")
     parser.add_argument(
         "paths",
         nargs="*",
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     steps, files = steps_of(phase), _files(phase, args.base, args.paths)
     edits: dict[str, Edit] = {}  # the latest of each file
     if args.chapter:  # a step's files are stored in its own folder, or else in an earlier one
-        start = steps.index(find_step(phase, args.chapter)) + 1
+        start = steps.index(find_step(phase, args.chapter, "carry")) + 1
         for step in filter(None, [steps[0].previous(), *steps[:start]]):
             edits = _pick_up(step, files, edits, args.base)
         steps = steps[start:]
@@ -185,7 +185,7 @@ def _merge(step: Step, current: bytes, edit: Edit) -> tuple[bytes, bool]:
 def _how_to_go_on(step: Step, files: set[str], base: str) -> str:
     if step.is_last and not step.phase.later():
         return "Resolve that by hand. This is the last step, so nothing else is left to carry."
-    command = ["python", "-m", "course", "carry", str(step.phase.number)]
+    command = ["python", "-m", "course", "carry", step.phase.key]
     command += [*sorted(files), "--chapter", step.chapter.name]
     command += [] if base == "HEAD" else ["--base", base]
     return (

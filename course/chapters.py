@@ -1,12 +1,13 @@
 """Read a phase's chapters.toml."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from . import CourseError
-from .phases import Phase
+from .phases import ROOT, Phase, all_phases
 
 parse = cache(tomllib.loads)  # putting one step together asks for the same table many times
 
@@ -18,6 +19,7 @@ class Chapter:
     look_for: str  # two or three sentences, which open its diff
     files: tuple[str, ...]  # what it adds, edits or deletes, in reading order; a folder ends in "/"
     plumbing: bool = False  # it teaches no idea, so it has no lesson section and no exercise
+    track: str = ""  # in the electives, the one whose lesson teaches it
 
     @property
     def test_file(self) -> str:
@@ -29,6 +31,13 @@ class Chapter:
             if file == entry or (entry.endswith("/") and file.startswith(entry)):
                 return place
         return None
+
+
+@dataclass(frozen=True)
+class Track:
+    name: str
+    title: str
+    extension: str
 
 
 def read_table(phase: Phase) -> dict[str, Any]:
@@ -53,7 +62,8 @@ def read_chapters(phase: Phase) -> list[Chapter]:
                 if any(chapter.name == name for chapter in chapters):
                     raise CourseError(f"{where}: two chapters are named {name!r}")
                 text, plumbing = " ".join(text.split()), bool(entry.get("plumbing"))
-                chapters.append(Chapter(name, title, text, tuple(map(str, files)), plumbing))
+                listed, track = tuple(map(str, files)), str(entry.get("track", ""))
+                chapters.append(Chapter(name, title, text, listed, plumbing, track))
             case _:
                 raise CourseError(
                     f"{where}: chapter {position} needs a `name`, a `title`, a `look_for` "
@@ -62,8 +72,34 @@ def read_chapters(phase: Phase) -> list[Chapter]:
     return chapters
 
 
-def find_chapter(phase: Phase, name: str) -> Chapter:
-    chapters = {chapter.name: chapter for chapter in read_chapters(phase)}
-    if name not in chapters:
-        raise CourseError(f"{phase.name} has no chapter {name!r}: it has {', '.join(chapters)}")
-    return chapters[name]
+def taught_in(phase: Phase) -> list[Chapter]:
+    """The chapters that a phase's lesson, or a track's, has a section for."""
+    return [c for c in read_chapters(phase) if not c.plumbing and c.track == phase.track]
+
+
+def read_tracks(phase: Phase) -> dict[str, Track]:
+    try:
+        return {entry["name"]: Track(**entry) for entry in read_table(phase).get("track", [])}
+    except (KeyError, TypeError):
+        raise CourseError(
+            f"{phase.name}/chapters.toml: a [[track]] has a `name`, a `title` and an `extension`"
+        ) from None
+
+
+def units_of(phase: Phase) -> list[Phase]:
+    """A unit has one lesson and one homework: it is a phase, or one track of the electives."""
+    return [replace(phase, track=name) for name in read_tracks(phase)] or [phase]
+
+
+def all_units(root: Path = ROOT) -> list[Phase]:
+    return [unit for phase in all_phases(root) for unit in units_of(phase)]
+
+
+def find_unit(phase: Phase, track: str | None) -> Phase:
+    units = {unit.track: unit for unit in units_of(phase)}
+    if (track or "") in units:
+        return units[track or ""]
+    if "" in units:
+        raise CourseError(f"{phase.title} has no tracks: leave out --track")
+    problem = f"has no track {track!r}" if track else "is set one track at a time"
+    raise CourseError(f"{phase.title} {problem}: give --track with one of {', '.join(units)}")

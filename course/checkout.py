@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from .phases import ROOT, find_phase, refuse_used_folder, write_files
+from .phases import PHASE_HELP, ROOT, find_phase, refuse_used_folder, write_files
 from .steps import Files, find_step
 
 PYTEST_INI = b"[pytest]\ntestpaths = tests\npythonpath = .\n"
@@ -14,14 +14,14 @@ NOT_ENGINE = re.compile(rb"^\s*from \.\.(?!stepllm\b| import stepllm\b)", re.MUL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("phase", help="a number or a folder name")
+    parser.add_argument("phase", help=PHASE_HELP)
     parser.add_argument("--chapter", help="(default: the phase's last)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--root", type=Path, default=ROOT, help="the folder that holds the phases")
 
 
 def run(args: argparse.Namespace) -> int:
-    step = find_step(find_phase(args.phase, args.root), args.chapter)
+    step = find_step(find_phase(args.phase, args.root), args.chapter, "checkout")
     folder = (args.out or Path(f"step{step.name}")).expanduser()
     refuse_used_folder(folder)
     write_files(folder, standalone(step.files()))

@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 
+from .chapters import units_of
 from .phases import Phase, find_phase, read_files
 from .requirements import name_of, used_by
 
@@ -16,9 +17,10 @@ KEPT = {"torch": "torch>=2.11", "triton": "triton", "numpy": "numpy", "matplotli
 
 def packages(phase: Phase) -> list[str]:
     files = read_files(phase.path)
-    sources = ["".join(cell["source"]) for cell in json.loads(files["lesson.ipynb"])["cells"]]
+    cells = [c for unit in units_of(phase) for c in json.loads(unit.lesson.read_bytes())["cells"]]
+    sources = ["".join(cell["source"]) for cell in cells]
     for name, content in files.items():
-        if name.endswith(".py") and not name.startswith("tests/"):
+        if name.endswith(".py") and not name.startswith(("tests/", "chapters/")):
             sources.append(content.decode())
     return sorted({KEPT.get(name_of(line), line) for line in used_by(sources, phase.path.parent)})
 

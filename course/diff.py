@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 from .changes import ChangedFile, count_lines, engine_changes
-from .phases import ROOT, find_phase
+from .phases import PHASE_HELP, ROOT, find_phase
 from .steps import Step, find_step, steps_of
 
 BOLD = "1"
@@ -18,7 +18,7 @@ COLOURS = {"+": "32", "-": "31", "@": "36"}  # by a line's first character: gree
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("phase", help="a number or a folder name")
+    parser.add_argument("phase", help=PHASE_HELP)
     parser.add_argument("--chapter", help="only this chapter's step, against the step before")
     parser.add_argument("--stat", action="store_true", help="only count the changed lines")
     parser.add_argument("--root", type=Path, default=ROOT, help="the folder that holds the phases")
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _print_opening(steps: list[Step], files: list[ChangedFile]) -> None:
     for step in steps:
-        print(_paint(f"Phase {step.phase.number}, {step.chapter.name}: {step.chapter.title}", BOLD))
+        print(_paint(step.title, BOLD))
         print(textwrap.indent(textwrap.fill(step.chapter.look_for, 96), "  "), end="\n\n")
     if len(steps) > 1:
         print("These chapters are mixed below. To read one at a time, add --chapter NAME.\n")

@@ -89,7 +89,7 @@ def _check_imports(file: str, module: ast.Module) -> Iterator[str]:
             package = name.partition(".")[0]
             if name == "sys.path":
                 yield f"{node.lineno} touches sys.path"
-            elif re.fullmatch(r"course|phase\d+_\w+", package) or (
+            elif re.fullmatch(r"course|electives|phase\d+_\w+", package) or (
                 in_engine and package in NOT_FOR_THE_ENGINE
             ):
                 yield f"{node.lineno} imports {package}"

@@ -44,9 +44,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _commit(step: Step) -> Iterator[bytes]:
     """In the language of `git fast-import`, which needs no identity and runs no hooks."""
-    subject = f"Phase {step.phase.number}, {step.chapter.name}: {step.chapter.title}"
     yield b"commit refs/heads/main\ncommitter stepllm <> now\n"
-    yield _data(f"{subject}\n\n{textwrap.fill(step.chapter.look_for, 72)}\n".encode())
+    yield _data(f"{step.title}\n\n{textwrap.fill(step.chapter.look_for, 72)}\n".encode())
     yield b"deleteall\n"
     for name, content in (SETTINGS | standalone(step.files())).items():
         yield f"M 644 inline {name}\n".encode() + _data(content)

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from phase7_optimizations.stepllm import LLM, TINY, SamplingParams
+from electives.stepllm import LLM, TINY, SamplingParams
 
 from . import CourseError
 

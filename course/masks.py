@@ -7,8 +7,8 @@ import argparse
 import time
 from statistics import median
 
-from phase8_serving.stepllm import LLM, SamplingParams, StructuredOutputsParams
-from phase8_serving.stepllm.bench.workloads import WORKLOADS
+from electives.stepllm import LLM, SamplingParams, StructuredOutputsParams
+from electives.stepllm.bench.workloads import WORKLOADS
 
 from . import CourseError
 

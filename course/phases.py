@@ -10,12 +10,14 @@ from . import CourseError
 
 ROOT = Path(__file__).resolve().parent.parent
 ELECTIVES = "electives"  # a folder in the form of a phase, which follows the last
+PHASE_HELP = f"a number, `{ELECTIVES}`, or a folder name"
 
 
 @dataclass(frozen=True, order=True)
 class Phase:
     number: int
     path: Path
+    track: str = ""  # of the electives: only its lesson, exercises, questions and hunts count
 
     @property
     def name(self) -> str:
@@ -25,6 +27,26 @@ class Phase:
     def key(self) -> str:
         """What the commands call it: "4", or "electives"."""
         return ELECTIVES if self.name == ELECTIVES else str(self.number)
+
+    @property
+    def title(self) -> str:
+        """What a sentence calls it: "phase 4", "electives", or "electives, track speed"."""
+        whole = ELECTIVES if self.name == ELECTIVES else f"phase {self.number}"
+        return f"{whole}, track {self.track}" if self.track else whole
+
+    @property
+    def words(self) -> str:
+        """What asks `homework` for it."""
+        return f"{self.key} --track {self.track}" if self.track else self.key
+
+    @property
+    def table_name(self) -> str:
+        """Of its files among the hunts, the equivalent mutants and the other answers."""
+        return f"{self.name.partition('_')[0]}.toml"
+
+    @property
+    def lesson(self) -> Path:
+        return self.path / (f"lessons/{self.track}.ipynb" if self.track else "lesson.ipynb")
 
     @property
     def engine(self) -> Path:
@@ -54,17 +76,14 @@ def all_phases(root: Path = ROOT) -> list[Phase]:
 
 
 def find_phase(key: int | str, root: Path = ROOT) -> Phase:
-    """The phase called `4` or `phase4_scheduler`."""
+    """The phase called `4`, `phase4_scheduler` or `electives`."""
     phases = all_phases(root)
     for phase in phases:
         if Path(str(key)).name in (phase.key, phase.name):
             return phase
     if not phases:
         raise CourseError(f"there are no phase folders in {root}")
-    raise CourseError(
-        f"there is no phase {key!r}: give a number from {phases[0].number} to "
-        f"{phases[-1].number}, or a folder name such as {phases[-1].name}"
-    )
+    raise CourseError(f"there is no phase {key!r}: give one of {', '.join(p.key for p in phases)}")
 
 
 def read_files(folder: Path) -> dict[str, bytes]:

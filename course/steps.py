@@ -7,7 +7,8 @@ earlier version is stored under `chapters/NAME/`. Every other step is put togeth
 from dataclasses import dataclass
 from pathlib import Path
 
-from .chapters import Chapter, find_chapter, read_chapters
+from . import CourseError
+from .chapters import Chapter, read_chapters
 from .phases import ROOT, Phase, all_phases, read_files
 
 PARTS = ("stepllm", "tests")
@@ -23,6 +24,10 @@ class Step:
     @property
     def name(self) -> str:
         return f"{self.phase.key}-{self.chapter.name}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.phase.title.capitalize()}, {self.chapter.name}: {self.chapter.title}"
 
     @property
     def is_last(self) -> bool:
@@ -74,6 +79,14 @@ def all_steps(root: Path = ROOT) -> list[Step]:
     return [step for phase in all_phases(root) for step in steps_of(phase)]
 
 
-def find_step(phase: Phase, chapter: str | None) -> Step:
-    """The step of that chapter, or else the phase's last."""
-    return steps_of(phase)[-1] if chapter is None else Step(phase, find_chapter(phase, chapter))
+def find_step(phase: Phase, chapter: str | None, command: str = "diff") -> Step:
+    """The step of that chapter, or else the phase's last. An error may suggest the `command`."""
+    steps = {step.chapter.name: step for step in steps_of(phase)}
+    if chapter is None or chapter in steps:
+        return steps[chapter or list(steps)[-1]]
+    lack = f"{phase.name} has no chapter {chapter!r}"
+    for step in all_steps(phase.path.parent):
+        if step.chapter.name == chapter:
+            there = f"python -m course {command} {step.phase.key} --chapter {chapter}"
+            raise CourseError(f"{lack}: it is in {step.phase.title}. Try `{there}`")
+    raise CourseError(f"{lack}: it has {', '.join(steps)}")

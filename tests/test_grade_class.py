@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from course.grade.upgrade import upgrade
 
 import course.grade
 from course.__main__ import main
@@ -15,7 +16,6 @@ from course.grade import grade, trial
 from course.grade.report import Mark, Report
 from course.grade.runner import Runner
 from course.grade.submission import read_submission
-from course.grade.upgrade import upgrade
 from course.homework.starter import read_sources
 from course.phases import find_phase
 

@@ -4,7 +4,7 @@ import pytest
 
 from course.__main__ import main
 from course.ladder import rungs
-from phase7_optimizations.stepllm.tensor_parallel import group
+from electives.stepllm.tensor_parallel import group
 
 SMALL = ["ladder", "--requests", "4", "--max-tokens", "8"]
 

@@ -2,7 +2,7 @@
 
 from course import masks
 from course.__main__ import main
-from phase8_serving.stepllm import LLM
+from electives.stepllm import LLM
 
 
 def test_both_engines_do_the_same_work_and_only_one_of_them_masks():

@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from phase8_serving.stepllm import LLM, SamplingParams
+from electives.stepllm import LLM, SamplingParams
 
 ROOT = Path(__file__).parent.parent
 PROMPT = "Once upon a time"
@@ -48,7 +48,7 @@ def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
     for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
         shutil.copy(ROOT / name, copy)
-    for name in "phase0_basics", "phase8_serving", "course":  # the first and last must stay out
+    for name in "phase0_basics", "electives", "course":  # the first and last must stay out
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     return copy
 
@@ -100,7 +100,7 @@ def serving(command, cwd, **env):
 
 
 def test_the_wheel_holds_the_last_engine_and_nothing_else(source, wheel):
-    engine = source / "phase8_serving" / "stepllm"
+    engine = source / "electives" / "stepllm"
     files = {path.relative_to(engine.parent) for path in engine.rglob("*") if path.is_file()}
     with zipfile.ZipFile(wheel) as archive:
         shipped = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
@@ -114,7 +114,7 @@ def test_everything_that_the_engine_imports_is_a_declared_dependency():
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in wanted}
     declared |= {"llvmlite", "triton"}  # numba and torch each name the version that they need
     imported = set()
-    for path in (ROOT / "phase8_serving" / "stepllm").rglob("*.py"):
+    for path in (ROOT / "electives" / "stepllm").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)

@@ -15,9 +15,9 @@ from course.race.limit import Rates, median_rates, second_fastest, shortest_time
 from course.race.lineup import line_up
 from course.race.openvino_driver import OpenVino
 from course.race.report import cost_table, table
-from phase8_serving.stepllm import LLM, TINY, SamplingParams
-from phase8_serving.stepllm.bench import Job
-from phase8_serving.stepllm.server import background_server
+from electives.stepllm import LLM, TINY, SamplingParams
+from electives.stepllm.bench import Job
+from electives.stepllm.server import background_server
 
 
 def test_a_race_against_a_server_saves_every_round(tmp_path, capsys):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from phase8_serving.stepllm.engine import Engine
-from phase8_serving.stepllm.engine_config import EngineConfig
-from phase8_serving.stepllm.model.batch import Batch
-from phase8_serving.stepllm.model.kv_cache import KVCache
-from phase8_serving.stepllm.sampling_params import SamplingParams
+from electives.stepllm.engine import Engine
+from electives.stepllm.engine_config import EngineConfig
+from electives.stepllm.model.batch import Batch
+from electives.stepllm.model.kv_cache import KVCache
+from electives.stepllm.sampling_params import SamplingParams
 
 NOT_CACHE = 4 * 2**20  # bytes: the weights, even as float32, and a step's odds and ends
 TOKEN_BYTES = 4 * 2 * 128 * 4  # layers, a key and a value, the numbers in each, float32

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from ..homework.handout import SET_UP
 from ..homework.starter import IGNORED, INSTALLER, checks, read_sources
-from ..phases import ROOT, find_phase
+from ..phases import ELECTIVES, ROOT, find_phase
 from ..requirements import used_by
 
 FORMAT_VERSION = 1
 MANIFEST = "capstone.json"
 HERE = Path(__file__).parent
-PHASE = find_phase(8)
+PHASE = find_phase(ELECTIVES)
 TINY = PHASE.engine / "tiny"
 
 
 def reference() -> dict[str, bytes]:
     """The engine that scores 1.0, by path under stepllm/."""
-    service = read_sources(HERE)["service.py"].replace(b"from phase8_serving.stepllm", b"from ")
+    service = read_sources(HERE)["service.py"].replace(b"from electives.stepllm", b"from ")
     return read_sources(PHASE.engine) | {"service.py": service}
 
 

@@ -7,17 +7,18 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from .. import CourseError
 from ..capstone.starter import MANIFEST as CAPSTONE_MANIFEST
 from ..homework.starter import MANIFEST
-from ..homework.tasks import read_tasks
-from ..phases import Phase, find_phase
+from ..homework.tasks import unit_to_set
+from ..phases import ROOT, Phase, find_phase
 from .marking import contained, mark
-from .private import Private, check_on_reference, read_private
+from .private import Private, checked_private
+from .releases import PUBLISHED, Assignment, Release, assignment_of, find_release, load, name_of
 from .report import Report, as_text, write_csv, write_json
 from .runner import Runner
 from .saving import Output, claim, csv_beside
@@ -25,7 +26,20 @@ from .submission import checksum, file_names, read_submission
 
 USUAL_MIB, LEAST_MIB = 4096, 1024  # for --memory, if it is not given
 OWN_MIB = 1024  # for the grader and the process that it forks from, beside what --memory allows
+RELEASE_HELP = "accept only folders from this commit or copy of the course, and from this checkout"
 CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the instructor has said about the submissions."""
+
+    expected: str | None = None  # the one assignment to accept, as a report names it
+    releases: tuple[Release, ...] = ()  # if any, the only ones to accept besides this checkout
+    private: Path | None = None
+
+
+NO_TERMS = Terms()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--csv", type=Path, metavar="FILE", help="a row each (a class's default: beside --json)")
     add("--seed", type=int, help="vary the inputs (default: 0, and a new one for a capstone)")
     add("--phase", help="accept only this phase's exercises, or only the `capstone`")
+    add("--track", metavar="NAME", help="with --phase electives: accept only this track")
     add("--bug", metavar="NAME", help="with --phase: accept only this bug hunt")
     add("--private", type=Path, metavar="DIR", help="with --phase: tests of your own")
+    add("--release", action="append", default=[], metavar="COMMIT", help=RELEASE_HELP)
     add("--memory", type=int, metavar="MIB", help="limit (default: 4096, or what a container has)")
     add("--time-scale", type=float, default=1, metavar="X", help="multiply the time limits")
 
@@ -51,32 +67,32 @@ def run(args: argparse.Namespace, done: Sequence[Report] = ()) -> int:
     args.seed = args.seed or 0
     if not (args.memory > 0 and args.time_scale > 0 and 0 <= args.seed < 2**32):
         raise CourseError("--memory and --time-scale must be positive, --seed from 0 to 2**32 - 1")
-    if (args.bug or args.private) and args.phase is None:
-        raise CourseError(f"{'--bug' if args.bug else '--private'} needs --phase")
-    expected, private = None, Private()
+    for option in "track", "bug", "private":
+        if getattr(args, option) and args.phase is None:
+            raise CourseError(f"--{option} needs --phase")
+    releases = tuple(map(find_release, args.release))
+    terms = Terms(args.phase, releases, args.private and args.private.expanduser())
     if args.phase == "capstone":
-        if args.bug or args.private:
-            raise CourseError("the capstone takes neither --bug nor --private")
-        expected = "capstone"
+        if args.track or args.bug or args.private or releases:
+            raise CourseError("the capstone takes no --track, --bug, --private or --release")
     elif args.phase is not None:
-        phase = find_phase(args.phase)
-        tasks = read_tasks(phase, args.bug)  # refuses an unknown hunt before any work
-        expected = assignment(phase, args.bug)
-        private = read_private(args.private.expanduser(), phase) if args.private else private
+        phase = unit_to_set(find_phase(args.phase), args.track, args.bug)
+        terms = replace(terms, expected=title_of(phase, args.bug))
+        likeliest = first_to_set(phase, args.bug, releases)
 
     reports = list(done)
     with ExitStack() as stack:
         outputs = open_outputs(args, stack)
         scratch = tempfile.TemporaryDirectory(prefix="grade-", ignore_cleanup_errors=True)
         runner = Runner(Path(stack.enter_context(scratch)), args.seed, args.memory, args.time_scale)
-        if args.private:
-            check_on_reference(private, phase, tasks, runner)
+        if terms.private:
+            private = checked_private(terms.private, likeliest, runner)
             for test, owner in private.owners.items():  # which shows up a misspelt name
                 print(f"{test} counts for {owner or 'the answers together'}")
         save(outputs, reports, args)
         for path in args.submissions[len(done) :]:
             before = checksum(Path(os.path.expanduser(path)))
-            report = grade(path, runner, expected, private, capstone_seed)
+            report = grade(path, runner, terms, capstone_seed)
             reports.append(replace(report, checksum=before))
             save(outputs, reports, args)
             print(as_text(reports[-1]), flush=True)
@@ -131,28 +147,30 @@ def memory_limit(asked: int | None) -> int:
     return USUAL_MIB if asked is None else asked
 
 
-def assignment(phase: Phase, hunt: str | None) -> str:
-    return f"phase {phase.number}" + (f", bug hunt {hunt}" if hunt else "")
+def title_of(phase: Phase, hunt: str | None) -> str:
+    return phase.title + (f", bug hunt {hunt}" if hunt else "")
 
 
-def grade(
-    path: Path,
-    runner: Runner,
-    expected: str | None = None,
-    private: Private | None = None,
-    capstone_seed: int = 0,
-) -> Report:
+def first_to_set(phase: Phase, hunt: str | None, named: Sequence[Release]) -> Assignment:
+    """Refuses, before any work, a hunt that no accepted release has."""
+    for release in [*named, ROOT] if named else [ROOT, *PUBLISHED]:
+        with suppress(CourseError):
+            return load(release, phase, hunt)
+    return load(ROOT, phase, hunt)
+
+
+def grade(path: Path, runner: Runner, terms: Terms = NO_TERMS, capstone_seed: int = 0) -> Report:
     """Whatever goes wrong with a submission goes into its report, and holds up nobody else."""
     report = Report(str(path))
     with contained(report, "this submission"):
         try:
             path_read = Path(os.path.expanduser(path))
-            if _is_capstone(path_read, expected):
+            if _is_capstone(path_read, terms.expected):
                 from ..capstone import marking  # which loads torch into the grader's own process
 
                 marking.mark(report, path_read, replace(runner, seed=capstone_seed))
             else:
-                _grade(report, path_read, runner, expected, private or Private())
+                _grade(report, path_read, runner, terms)
         except CourseError as error:
             return Report(str(path), notes=[*report.notes, str(error)])
     return report
@@ -170,19 +188,23 @@ def _is_capstone(path: Path, expected: str | None) -> bool:
     return expected == "capstone"
 
 
-def _grade(
-    report: Report, path: Path, runner: Runner, expected: str | None, private: Private
-) -> None:
+def _grade(report: Report, path: Path, runner: Runner, terms: Terms) -> None:
     try:
         submission = read_submission(path)
     except OSError as error:
         raise CourseError(str(error)) from None
     report.notes += submission.notes
-    phase = find_phase(submission.phase)
-    report.assignment = assignment(phase, submission.hunt)
-    if expected not in (None, report.assignment):
-        raise CourseError(f"this is {report.assignment}, but {expected} was set")
+    phase = replace(find_phase(submission.phase), track=submission.track)
+    report.assignment = title_of(phase, submission.hunt)
+    if terms.expected not in (None, report.assignment):
+        raise CourseError(f"this is {report.assignment}, but {terms.expected} was set")
+    # Where marks count, a student must not be able to choose a commit whose tests were weak.
+    any_commit = not (terms.expected or terms.releases)
+    assignment = assignment_of(submission, phase, terms.releases or PUBLISHED, any_commit)
+    if assignment.release != ROOT:
+        report.notes.append(f"graded by release {name_of(assignment.release)}, which handed it out")
+    private = checked_private(terms.private, assignment, runner) if terms.private else Private()
     # A folder of its own: Numba cannot always tell one student's compiled kernel from another's.
     runner.scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=runner.scratch, ignore_cleanup_errors=True) as scratch:
-        mark(report, submission, phase, replace(runner, scratch=Path(scratch)), private)
+        mark(report, submission, assignment, replace(runner, scratch=Path(scratch)), private)

@@ -4,16 +4,16 @@
 together, and the remaining files are helpers.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from .. import CourseError
-from ..homework.starter import checks, read_sources
-from ..homework.tasks import Task, read_exercises, read_hunts
-from ..phases import Phase, read_files
+from ..homework.tasks import Task
+from ..phases import read_files
 from .explain import PRIVATE
+from .releases import Assignment, name_of
 from .runner import Runner
 
 CPU_SECONDS = 30  # for each file
@@ -33,16 +33,23 @@ class Private:
         return replace(task, tests=task.tests + tests, cpu_seconds=cpu_seconds)
 
 
-def read_private(folder: Path, phase: Phase) -> Private:
+@cache  # once for each release in a class
+def checked_private(folder: Path, assignment: Assignment, runner: Runner) -> Private:
+    private = _read(folder, assignment)
+    _check_on_reference(private, assignment, runner)
+    return private
+
+
+def _read(folder: Path, assignment: Assignment) -> Private:
     if not folder.is_dir():
         raise CourseError(f"--private needs a folder of tests, and {folder} is not one")
     files = read_files(folder)
-    names = {f"test_{t.name}.py": t.name for t in [*read_exercises(phase), *read_hunts(phase)]}
+    names = {f"test_{name}.py": name for name in assignment.names}
     tests = [path for path in map(PurePosixPath, files) if path.match("test_*.py")]
     if not tests:
         raise CourseError(f"{folder} holds no tests: their files must be named test_*.py")
     # A helper can be imported both as `.helper` and as `helper`.
-    settings = checks(phase)["pytest.ini"].replace(
+    settings = assignment.checks["pytest.ini"].replace(
         b"path = .", f"path = . tests/{PRIVATE}".encode()
     )
     placed = {
@@ -52,14 +59,13 @@ def read_private(folder: Path, phase: Phase) -> Private:
     return Private(placed | {"pytest.ini": settings}, owners)
 
 
-def check_on_reference(
-    private: Private, phase: Phase, tasks: Sequence[Task], runner: Runner
-) -> None:
+def _check_on_reference(private: Private, assignment: Assignment, runner: Runner) -> None:
     """A test that the reference fails would cost a whole class its points."""
-    engine = {f"stepllm/{name}": text for name, text in read_sources(phase.engine).items()}
-    files, runner = engine | checks(phase) | private.files, replace(runner, show_private=True)
+    engine = {f"stepllm/{name}": text for name, text in assignment.reference.items()}
+    files, runner = engine | assignment.checks | private.files, replace(runner, show_private=True)
     runs = dict.fromkeys(private.tests_of(None), False)
-    runs |= {test: task.interpreted for task in tasks for test in private.tests_of(task.name)}
+    for task in assignment.tasks:
+        runs |= dict.fromkeys(private.tests_of(task.name), task.interpreted)
     if not runs:
         raise CourseError(f"no private test is for this assignment: {', '.join(private.owners)}")
     for test, interpreted in runs.items():
@@ -68,5 +74,6 @@ def check_on_reference(
         if failure := runner.run(files, [test], CPU_SECONDS, interpreted=interpreted):
             raise CourseError(
                 f"the private {test.removeprefix(PRIVATE)} must hold tests that pass on the "
-                f"reference, so nobody was graded. {failure}"
+                f"reference in {name_of(assignment.release)}, so none of its folders can be "
+                f"graded. {failure}"
             )

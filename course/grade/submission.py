@@ -30,28 +30,30 @@ Listing = dict[PurePosixPath, tuple[int, Callable[[], bytes]]]  # each file's si
 @dataclass(frozen=True)
 class Submission:
     engine: dict[str, bytes]  # the files under stepllm/
-    phase: int
-    hunt: str | None
-    tasks: dict[str, Any]  # as they were set: see `interface`
     handed_out: dict[str, str]  # see `fingerprints`
+    phase: str = ""
+    track: str = ""
+    hunt: str | None = None
+    release: str = ""  # the commit that it claims to be from, if any
     notes: tuple[str, ...] = ()  # on how it was found
 
 
 def read_submission(path: Path) -> Submission:
     fields, engine, notes = find_engine(path, MANIFEST, _is_unanswered)
-    match fields:
-        case {"format_version": version} if version != FORMAT_VERSION:
+    match {"track": "", "release": None} | fields:
+        case {"format_version": version} if version not in (1, FORMAT_VERSION):
             raise CourseError(
-                f"{MANIFEST} has format version {version!r} and this grader reads "
+                f"{MANIFEST} has format version {version!r} and this grader reads up to "
                 f"{FORMAT_VERSION}: grade it with the release that made it"
             )
         case {
-            "phase": int(phase),
+            "release": str() | None as release,
+            "phase": int() | str() as phase,
+            "track": str(track),
             "hunt": str() | None as hunt,
-            "tasks": dict(tasks),
             "handed_out": dict(handed_out),
         }:
-            return Submission(engine, phase, hunt, tasks, handed_out, tuple(notes))
+            return Submission(engine, handed_out, str(phase), track, hunt, release or "", (*notes,))
     raise CourseError(f"{MANIFEST} is damaged: copy it back from the folder that was set")
 
 

@@ -41,8 +41,7 @@ class Trial:
         return edits(changed, fingerprints({file: self.reference[file] for file in changed}))
 
     def _engine(self, answers: Sequence[Task]) -> dict[str, bytes]:
-        others = self._others(answers)
-        return combine(answers, others, self.submission, self.reference, self.problems)
+        return combine(self._others(answers), self.submission, self.reference, self.problems)
 
     def _others(self, answers: Sequence[Task]) -> list[Task]:
         return [task for task in self.tasks if task not in answers]

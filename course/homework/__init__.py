@@ -1,4 +1,4 @@
-"""`python -m course homework`: write a student's copy of a phase."""
+"""`python -m course homework`: write a student's copy of a phase, or of a track of electives."""
 
 import argparse
 import os
@@ -8,14 +8,16 @@ import tempfile
 from pathlib import Path
 
 from .. import CourseError
-from ..phases import Phase, all_phases, find_phase, refuse_used_folder, write_files
+from ..chapters import all_units, find_unit, units_of
+from ..phases import PHASE_HELP, Phase, find_phase, refuse_used_folder, write_files
 from .handout import answer_key
-from .starter import read_sources, scripts, starter
-from .tasks import read_exercises, read_hunts, read_questions
+from .starter import read_sources, release_of, scripts, starter
+from .tasks import read_exercises, read_hunts, read_questions, unit_to_set
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("phase", nargs="?", help="a number or a folder name")
+    parser.add_argument("phase", nargs="?", help=PHASE_HELP)
+    parser.add_argument("--track", metavar="NAME", help="which track of the electives")
     parser.add_argument("--bug", metavar="NAME", help="plant this fault instead of the exercises")
     parser.add_argument("--seed", type=int, default=0, help="vary the written questions' numbers")
     action = parser.add_mutually_exclusive_group()
@@ -25,20 +27,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.list:
-        phases = all_phases() if args.phase is None else [find_phase(args.phase)]
-        print("\n\n".join(listing(p) for p in phases if (p.path / "chapters.toml").exists()))
-        return 0
     if args.phase is None:
-        raise CourseError("name a phase, as in `homework 4 --out DIR`, or use --list")
+        if args.track or not args.list:
+            raise CourseError("name a phase, as in `homework 4 --out DIR`, or use --list alone")
+        print("\n\n".join(map(listing, all_units())))
+        return 0
     phase = find_phase(args.phase)
+    if args.list:
+        units = [find_unit(phase, args.track)] if args.track else units_of(phase)
+        print("\n\n".join(map(listing, units)))
+        return 0
+    phase = unit_to_set(phase, args.track, args.bug)
     if args.rubric:
         print(answer_key(phase, args.seed, measurements(phase, args.seed)), end="")
         return 0
-    default = Path(f"homework{phase.number}" + (f"-{args.bug}" if args.bug else ""))
+    name = f"homework-{phase.track}" if phase.track else f"homework{phase.key}"
+    default = Path(f"{name}-{args.bug}" if args.bug else name)
     folder = (args.out or default).expanduser()
     write_homework(phase, folder, args.bug, args.seed)
     print(f"Wrote {folder}. Start with {folder / 'README.md'}")
+    if release_of(phase) is None:
+        print(
+            "warning: no commit holds this homework. Commit it, or keep this copy of the course: "
+            "once it has changed, grading needs --release",
+            file=sys.stderr,
+        )
     return 0
 
 
@@ -72,4 +85,4 @@ def listing(phase: Phase) -> str:
         f"{task.points:3} points {task.minutes:3} min  {task.title}"
         for task in tasks
     ]
-    return "\n".join([phase.name, *lines])
+    return "\n".join([f"{phase.name} --track {phase.track}" if phase.track else phase.name, *lines])

@@ -44,13 +44,14 @@ variable `STEPLLM_SEED` to any whole number. If you have the course's repository
 def exercise_handout(phase: Phase, exercises: list[Exercise]) -> str:
     points, minutes = sum(e.points for e in exercises), sum(e.minutes for e in exercises)
     rows = [f"| `{e.name}` | {e.title} | {e.points} | {e.minutes} |" for e in exercises]
+    lesson = phase.lesson.relative_to(phase.path.parent).as_posix()
     intro = f"""\
-# Homework for phase {phase.number}
+# Homework for {phase.title}
 
 `stepllm/` is an LLM inference engine with some functions missing. Each one raises
 `NotImplementedError`, and its docstring says what it must do. Read the top of its file first: it
 explains the idea. Keep the names and parameters; add any helpers and imports you like inside
-`stepllm/`.
+`stepllm/`. The lesson that goes with them is the course's `{lesson}`.
 
 Work in the order below, because an exercise's tests may use the earlier ones. An exercise earns
 its points when all of its tests pass. The grader fills in the other exercises for you, so one gap
@@ -89,7 +90,7 @@ def _section(number: int, exercise: Exercise) -> str:
 
 
 def answers_sheet(phase: Phase, seed: int = 0) -> str:
-    parts = [f"# Written questions for phase {phase.number}\n", METHOD.format(seed=seed)]
+    parts = [f"# Written questions for {phase.title}\n", METHOD.format(seed=seed)]
     for number, question in enumerate(read_questions(phase, seed), start=1):
         parts += [f"## Question {number} ({len(question.rubric)} points)\n"]
         parts += [f"{question.text.strip()}\n"]
@@ -103,7 +104,7 @@ def answers_sheet(phase: Phase, seed: int = 0) -> str:
 
 def hunt_handout(phase: Phase, hunt: Hunt) -> str:
     report = f"""\
-# Bug hunt for phase {phase.number}: {hunt.title}
+# Bug hunt for {phase.title}: {hunt.title}
 
 {hunt.points} points, about {hunt.minutes} minutes.
 
@@ -125,7 +126,7 @@ has gone and `pytest` passes.
 
 def answer_key(phase: Phase, seed: int = 0, printed: Sequence[str] = ()) -> str:
     """`printed` is what each question's script gives on the reference."""
-    parts = [f"# Key for phase {phase.number}, seed {seed}: not for students\n"]
+    parts = [f"# Key for {phase.title}, seed {seed}: not for students\n"]
     questions = zip_longest(read_questions(phase, seed), printed)
     for number, (question, output) in enumerate(questions, start=1):
         parts.append(f"## Question {number}\n\n{question.text.strip()}\n")

@@ -43,11 +43,6 @@ def find_function(source: bytes, target: str) -> Function:
     return node
 
 
-def parameters(source: bytes, target: str) -> list[str]:
-    arguments = find_function(source, target).args
-    return [arg.arg for arg in [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]]
-
-
 def replace_body(source: bytes, target: str, body: str) -> bytes:
     """Keep the function's decorators and signature, and nothing below them."""
     function, lines = find_function(source, target), split_lines(source.decode())
@@ -59,14 +54,10 @@ def replace_body(source: bytes, target: str, body: str) -> bytes:
     return "".join(lines).encode()
 
 
-def stub_message(exercise: str) -> str:
-    return f"exercise {exercise}: see README.md"
-
-
 def stub(source: bytes, target: str, spec: str, exercise: str) -> bytes:
     parts = [ast.get_docstring(find_function(source, target)), spec.strip()]
     docstring = "\n\n".join(filter(None, parts)).replace("\\", "\\\\").replace('"""', r"\"\"\"")
-    body = f'"""{docstring}\n"""\nraise NotImplementedError("{stub_message(exercise)}")'
+    body = f'"""{docstring}\n"""\nraise NotImplementedError("exercise {exercise}: see README.md")'
     return replace_body(source, target, body)
 
 

@@ -7,13 +7,23 @@ from pathlib import Path
 
 from .. import CourseError
 from ..checkout import standalone
+from ..git import git
 from ..phases import ROOT, Phase, read_files
 from ..requirements import used_by
 from .handout import answers_sheet, exercise_handout, hunt_handout
-from .source import digest, members, parameters, replace_in, stub
-from .tasks import Exercise, Hunt, Task, find_hunt, read_exercises, read_questions, read_tasks
+from .source import digest, members, replace_in, stub
+from .tasks import (
+    HUNTS,
+    Exercise,
+    Hunt,
+    Task,
+    find_hunt,
+    read_exercises,
+    read_questions,
+    read_tasks,
+)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had neither `track` nor `release`, and only numbers for `phase`
 MANIFEST = "homework.json"
 INSTALLER = "scripts/install.py"
 IGNORED = "__pycache__/\n.hypothesis/\n.pytest_cache/\n.venv/\n"
@@ -65,20 +75,26 @@ def scripts(phase: Phase, hunt: str | None, seed: int) -> dict[str, bytes]:
     return {f"questions/q{n}.py": q.script.encode() for n, q in questions if q.script}
 
 
-def interface(reference: Mapping[str, bytes], task: Task) -> dict[str, list[str]]:
-    """What an exercise asks for. If a later release changes this, old answers no longer fit."""
-    targets = task.targets if isinstance(task, Exercise) else []  # a hunt's target is a secret
-    return {target: parameters(reference[target.partition("::")[0]], target) for target in targets}
-
-
-def fingerprints(engine: Mapping[str, bytes]) -> dict[str, str]:
-    """By these the grader tells a student's edits from changes that the course made since."""
+def definitions(engine: Mapping[str, bytes]) -> dict[str, ast.stmt]:
     return {
-        f"{file}::{name}": digest(node)
+        f"{file}::{name}": node
         for file, source in engine.items()
         if file.endswith(".py")
         for name, node in members(ast.parse(source).body).items()
     }
+
+
+def fingerprints(engine: Mapping[str, bytes]) -> dict[str, str]:
+    """By these the grader knows the release, and tells a student's edits from what was given."""
+    return {key: digest(node) for key, node in definitions(engine).items()}
+
+
+def release_of(phase: Phase) -> str | None:
+    """The commit that hands out this very folder, if there is one."""
+    parts = f"{phase.name}/stepllm", f"{phase.name}/chapters.toml", f"{HUNTS}/{phase.table_name}"
+    if git("status", "--porcelain", "--", *parts) != b"":
+        return None
+    return (git("rev-parse", "HEAD") or b"").decode().strip() or None
 
 
 def starter(phase: Phase, hunt: str | None = None, seed: int = 0) -> dict[str, bytes]:
@@ -87,9 +103,11 @@ def starter(phase: Phase, hunt: str | None = None, seed: int = 0) -> dict[str, b
     engine = unsolved(reference, tasks)
     manifest = {
         "format_version": FORMAT_VERSION,
-        "phase": phase.number,
+        "release": release_of(phase),
+        "phase": phase.key,
+        "track": phase.track,
         "hunt": hunt,
-        "tasks": {task.name: interface(reference, task) for task in tasks},
+        "tasks": {task.name: [] if hunt else task.targets for task in tasks},  # a hunt's is secret
         "handed_out": fingerprints(engine),
     }
     files = {f"stepllm/{name}": content for name, content in engine.items()} | checks(phase)

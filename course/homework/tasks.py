@@ -1,17 +1,16 @@
-"""What a phase sets: exercises, questions and an extension (chapters.toml), and bug hunts."""
+"""What a unit sets: exercises, questions and an extension (chapters.toml), and bug hunts."""
 
 import random
 import tomllib
 from dataclasses import dataclass, field
-from pathlib import Path
 from string import Template
 from typing import Any, TypeVar
 
 from .. import CourseError
-from ..chapters import read_table
+from ..chapters import all_units, find_unit, read_table, read_tracks, taught_in
 from ..phases import Phase
 
-HUNTS = Path(__file__).parent / "hunts"
+HUNTS = "course/homework/hunts"  # from the root of a copy of the course
 T = TypeVar("T")
 
 
@@ -57,6 +56,7 @@ class Hunt(Task):
     reword: dict[str, str] = field(default_factory=dict)  # remarks that would give the fault away
     points: int = 10
     minutes: int = 30
+    track: str = ""
 
     @property
     def targets(self) -> list[str]:
@@ -69,6 +69,7 @@ class Question:
     rubric: list[str]  # one point each
     script: str = ""  # takes the measurement
     values: dict[str, list[int | float | str]] = field(default_factory=dict)  # for each $name
+    track: str = ""
 
     def drawn(self, seed: int) -> "Question":
         """With one of its values in the place of each $name."""
@@ -80,46 +81,59 @@ class Question:
 
 
 def read_exercises(phase: Phase) -> list[Exercise]:
-    return _build(Exercise, read_table(phase).get("exercise", []), f"{phase.name}/chapters.toml")
+    entries = read_table(phase).get("exercise", [])
+    exercises = _build(Exercise, entries, f"{phase.name}/chapters.toml")
+    if not phase.track:
+        return exercises
+    chapters = [chapter.name for chapter in taught_in(phase)]
+    return [exercise for exercise in exercises if exercise.chapter in chapters]
 
 
 def read_questions(phase: Phase, seed: int = 0) -> list[Question]:
     entries = read_table(phase).get("question", [])
-    return [q.drawn(seed) for q in _build(Question, entries, f"{phase.name}/chapters.toml")]
+    questions = _build(Question, entries, f"{phase.name}/chapters.toml")
+    return [question.drawn(seed) for question in questions if phase.track in ("", question.track)]
 
 
 def read_extension(phase: Phase) -> str:
+    if phase.track:
+        return read_tracks(phase)[phase.track].extension
     return str(read_table(phase).get("extension", {}).get("text", ""))
 
 
 def read_hunts(phase: Phase) -> list[Hunt]:
-    path = HUNTS / f"phase{phase.number}.toml"
+    path = phase.path.parent / HUNTS / phase.table_name
     if not path.exists():
         return []
-    return _build(Hunt, tomllib.loads(path.read_text(encoding="utf-8"))["hunt"], path.name)
+    hunts = _build(Hunt, tomllib.loads(path.read_text(encoding="utf-8"))["hunt"], path.name)
+    return [hunt for hunt in hunts if phase.track in ("", hunt.track)]
 
 
 def find_hunt(phase: Phase, name: str) -> Hunt:
     hunts = {hunt.name: hunt for hunt in read_hunts(phase)}
-    if name not in hunts:
-        known = ", ".join(hunts) or "none"
-        raise CourseError(f"{phase.name} has no bug hunt {name!r}: it has {known}")
-    return hunts[name]
+    if name in hunts:
+        return hunts[name]
+    lack = f"{phase.title} has no bug hunt {name!r}"
+    for unit in all_units(phase.path.parent):
+        if name in [hunt.name for hunt in read_hunts(unit)]:
+            there = f"python -m course homework {unit.words} --bug {name}"
+            raise CourseError(f"{lack}: it is in {unit.title}. Try `{there}`")
+    raise CourseError(f"{lack}: it has {', '.join(hunts) or 'none'}")
+
+
+def unit_to_set(phase: Phase, track: str | None, hunt: str | None) -> Phase:
+    """A hunt knows its own track."""
+    if hunt and not track and read_tracks(phase):
+        track = find_hunt(phase, hunt).track
+    return find_unit(phase, track)
 
 
 def read_tasks(phase: Phase, hunt: str | None) -> list[Task]:
     """What one folder is scored on: a single hunt, or all of the phase's exercises."""
     tasks: list[Task] = [find_hunt(phase, hunt)] if hunt else [*read_exercises(phase)]
     if not tasks:
-        raise CourseError(f"{phase.name} has no exercises")
+        raise CourseError(f"{phase.title} has no exercises")
     return tasks
-
-
-def points_for(phase: Phase, tasks: list[Task]) -> dict[str, int]:
-    """A folder from before the phase gained exercises is marked as its own handout said."""
-    points = {task.name: task.points for task in tasks}
-    earlier = read_table(phase).get("earlier_points", [])
-    return next((table for table in earlier if table.keys() == points.keys()), points)
 
 
 def _build(kind: type[T], entries: list[dict[str, Any]], where: str) -> list[T]:

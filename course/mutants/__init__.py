@@ -12,10 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .. import CourseError
+from ..chapters import all_units, find_unit, units_of
 from ..grade.runner import Runner
 from ..homework.starter import checks, read_sources
 from ..homework.tasks import Exercise, read_exercises
-from ..phases import Phase, all_phases, find_phase
+from ..phases import PHASE_HELP, Phase, find_phase
 from .generate import Mutant, mutants_of
 
 EQUIVALENT = Path(__file__).parent / "equivalent"
@@ -23,7 +24,8 @@ EQUIVALENT = Path(__file__).parent / "equivalent"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("phase", nargs="?", help="a number or a folder name (default: all)")
+    add("phase", nargs="?", help=f"{PHASE_HELP} (default: all)")
+    add("--track", metavar="NAME", help="only this track of the electives")
     add("--exercise", nargs="+", metavar="NAME", help="only these exercises")
     add("--only", nargs="+", type=int, metavar="N", help="only the mutants with these numbers")
     add("--list", action="store_true", help="show the mutants, and run nothing")
@@ -35,11 +37,10 @@ def run(args: argparse.Namespace) -> int:
     """The status is 1 if a survivor has no reason on file, or a reason has no survivor."""
     if not (args.jobs > 0 and 0 <= args.seed < 2**32):
         raise CourseError("--jobs must be positive, and --seed from 0 to 2**32 - 1")
-    phases = all_phases() if args.phase is None else [find_phase(args.phase)]
-    cases = [(phase, exercise) for phase in phases for exercise in read_exercises(phase)]
+    cases = [(unit, exercise) for unit in _units(args) for exercise in read_exercises(unit)]
     known = [exercise.name for _, exercise in cases]
     for name in set(args.exercise or ()) - set(known):
-        raise CourseError(f"there is no exercise {name!r}: choose from {', '.join(known)}")
+        raise CourseError(f"there is no exercise {name!r} here: {_advice(name, known)}")
     cases = [case for case in cases if case[1].name in (args.exercise or known)]
     problems = 0
     with tempfile.TemporaryDirectory(prefix="mutants-", ignore_cleanup_errors=True) as scratch:
@@ -50,9 +51,26 @@ def run(args: argparse.Namespace) -> int:
     return int(problems > 0)
 
 
+def _units(args: argparse.Namespace) -> list[Phase]:
+    if args.phase is None:
+        if args.track:
+            raise CourseError("--track needs a phase: `mutants electives --track NAME`")
+        return all_units()
+    phase = find_phase(args.phase)
+    return [find_unit(phase, args.track)] if args.track else units_of(phase)
+
+
+def _advice(name: str, known: list[str]) -> str:
+    for unit in all_units():
+        if name in [exercise.name for exercise in read_exercises(unit)]:
+            there = f"python -m course mutants {unit.key} --exercise {name}"
+            return f"it is in {unit.title}. Try `{there}`"
+    return f"choose from {', '.join(known)}"
+
+
 def read_equivalents(phase: Phase, exercise: Exercise) -> dict[str, str]:
     """For each mutant that is a right answer after all, the reason why."""
-    path = EQUIVALENT / f"phase{phase.number}.toml"
+    path = EQUIVALENT / phase.table_name
     table = tomllib.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     entries = table.get(exercise.name, [])
     return {name: " ".join(e["reason"].split()) for e in entries for name in e["mutants"]}
@@ -93,7 +111,7 @@ def _measure(
     scratch: Path,
 ) -> int:
     """Print one exercise's result, and return the number of things to put right."""
-    title = f"phase {phase.number} {exercise.name}"
+    title = f"{phase.title}, {exercise.name}"
     mutants = dict(enumerate(mutants_of(exercise, read_sources(phase.engine)), start=1))
     mutants = {n: mutant for n, mutant in mutants.items() if n in (args.only or mutants)}
     if not mutants:

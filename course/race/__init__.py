@@ -13,10 +13,10 @@ import psutil
 import torch
 from tqdm import tqdm
 
-from phase8_serving.stepllm.bench import WORKLOADS
-from phase8_serving.stepllm.common.checks import check_int
-from phase8_serving.stepllm.loading.hub import find_model
-from phase8_serving.stepllm.model.model_config import read_config
+from electives.stepllm.bench import WORKLOADS
+from electives.stepllm.common.checks import check_int
+from electives.stepllm.loading.hub import find_model
+from electives.stepllm.model.model_config import read_config
 
 from ..hardware import describe_machine
 from ..phases import ROOT

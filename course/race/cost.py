@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from phase8_serving.stepllm import LLM, SamplingParams
-from phase8_serving.stepllm.model.batch import Batch
-from phase8_serving.stepllm.model.model_config import read_config
-from phase8_serving.stepllm.scheduling.plan import BlockMoves
-from phase8_serving.stepllm.text.tokenizer import Tokenizer
+from electives.stepllm import LLM, SamplingParams
+from electives.stepllm.model.batch import Batch
+from electives.stepllm.model.model_config import read_config
+from electives.stepllm.scheduling.plan import BlockMoves
+from electives.stepllm.text.tokenizer import Tokenizer
 
 from .entrants import OURS, load_ours
 from .footprint import peak_memory

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from phase8_serving.stepllm import LLM
-from phase8_serving.stepllm.bench import WORKLOADS, Driver, EngineDriver, HttpDriver, Job, Workload
-from phase8_serving.stepllm.model.model_config import read_config
+from electives.stepllm import LLM
+from electives.stepllm.bench import WORKLOADS, Driver, EngineDriver, HttpDriver, Job, Workload
+from electives.stepllm.model.model_config import read_config
 
 from ..phases import ROOT
 from .openvino_driver import OpenVino
@@ -94,7 +94,7 @@ def drive(driver: Driver, workload: Workload, seed: int) -> float:
 @contextmanager
 def our_server(folder: Path) -> Iterator[tuple[str, int]]:
     """The URL and the process id of `stepllm serve`."""
-    command = [sys.executable, "-m", "phase8_serving.stepllm", "serve", str(folder)]
+    command = [sys.executable, "-m", "electives.stepllm", "serve", str(folder)]
     command += ["--port", "0", "--device", "cpu"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
         try:

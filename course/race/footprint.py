@@ -10,9 +10,9 @@ from statistics import median
 
 import psutil
 
-from phase8_serving.stepllm import LLM, TINY, SamplingParams
-from phase8_serving.stepllm.bench import WORKLOADS, HttpDriver, Load, Workload
-from phase8_serving.stepllm.model.model_config import read_config
+from electives.stepllm import LLM, TINY, SamplingParams
+from electives.stepllm.bench import WORKLOADS, HttpDriver, Load, Workload
+from electives.stepllm.model.model_config import read_config
 
 from ..phases import ROOT
 from .entrants import our_server
@@ -53,7 +53,7 @@ def server_memory(folder: Path, threads: int) -> Figures:
 # Whole programs, so that each pays for its own imports and for nobody else's.
 PROGRAMS = {
     "stepllm": """
-from phase8_serving.stepllm import LLM, SamplingParams
+from electives.stepllm import LLM, SamplingParams
 llm = LLM(folder, device="cpu")
 params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
 llm.generate([list(range(64))], params, use_tqdm=False)

@@ -8,9 +8,9 @@ from statistics import median
 
 import torch
 
-from phase8_serving.stepllm.kernels.cpu.linear import linear, pack
-from phase8_serving.stepllm.loading.loader import empty_model
-from phase8_serving.stepllm.model.model_config import read_config
+from electives.stepllm.kernels.cpu.linear import linear, pack
+from electives.stepllm.loading.loader import empty_model
+from electives.stepllm.model.model_config import read_config
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from phase8_serving.stepllm.bench import Job
+from electives.stepllm.bench import Job
 
 SCRIPT = Path(__file__).with_name("openvino_peer.py")
 

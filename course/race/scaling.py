@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from phase8_serving.stepllm import LLM, SamplingParams
-from phase8_serving.stepllm.bench import Workload
-from phase8_serving.stepllm.kernels.cpu.layers import NumbaKVCache
-from phase8_serving.stepllm.model.batch import Batch
-from phase8_serving.stepllm.model.kv_cache import KVCache
-from phase8_serving.stepllm.model.model_config import read_config
-from phase8_serving.stepllm.scheduling.request import Sample
+from electives.stepllm import LLM, SamplingParams
+from electives.stepllm.bench import Workload
+from electives.stepllm.kernels.cpu.layers import NumbaKVCache
+from electives.stepllm.model.batch import Batch
+from electives.stepllm.model.kv_cache import KVCache
+from electives.stepllm.model.model_config import read_config
+from electives.stepllm.scheduling.request import Sample
 
 from .footprint import MIB, Figures, laptop, peak_memory, reset_peak_memory, server_memory, start_up
 from .isolate import in_fresh_process

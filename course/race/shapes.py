@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from phase8_serving.stepllm.loading.loader import random_weights
+from electives.stepllm.loading.loader import random_weights
 
 QWEN3 = {
     "model_type": "qwen3",
