@@ -5,10 +5,11 @@ WORKERS ?= 2
 BIN := .venv/bin
 # The book runs no lesson, so its tools get a small environment of their own.
 BOOK := .venv/book
-PHASES := $(sort $(wildcard phase[0-9]*_*))
-NOTEBOOKS := $(sort $(wildcard phase*/lesson.ipynb))
+PHASES := $(sort $(wildcard phase[0-9]*_*)) electives
+NOTEBOOKS := $(sort $(wildcard phase*/lesson.ipynb electives/lessons/*.ipynb))
 # One thread for each worker, or they fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
+NBVAL := --nbval-lax --nbval-current-env $(NOTEBOOKS)
 
 .PHONY: demo setup setup-dev test test-all test-arm lint notebooks book lab gpu-check
 
@@ -32,17 +33,16 @@ $(BOOK)/installed: requirements-book.txt
 	$(BOOK)/bin/python -m pip install -r requirements-book.txt
 	@touch $@
 
-# Most of a phase's tests are unchanged copies, which `make test` leaves to the last phase.
-test: LIST := $(BIN)/python -m course.selection
-test: TESTS := tests
-test-all: LIST := true
-test-all: TESTS := -m "slow or not slow"
+# Each file goes to one worker, which sets up its fixtures once. The slow files go first.
+test: setup-dev
+	files=$$($(BIN)/python -m course.selection) && \
+	  $(PYTEST) --dist loadfile --no-loadscope-reorder $(NBVAL) tests $$files
+
 test-all: export STEPLLM_SLOW = 1
-test test-all: setup-dev
-	files=$$($(LIST)) && $(PYTEST) --dist loadgroup $$files $(TESTS)
-ifneq ($(NOTEBOOKS),)
-	$(PYTEST) --dist loadfile --nbval-lax --nbval-current-env $(NOTEBOOKS)
-endif
+test-all: lint
+	steps=$$($(BIN)/python -m course.engines) && $(BIN)/mypy $$steps
+	$(PYTEST) --dist loadgroup -m "slow or not slow"
+	$(PYTEST) --dist loadfile $(NBVAL)
 
 test-arm:
 	.ci/arm
@@ -50,7 +50,7 @@ test-arm:
 lint: setup-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	steps=$$($(BIN)/python -m course.engines) && $(BIN)/mypy course scripts $(PHASES) $$steps
+	$(BIN)/mypy course scripts $(PHASES)
 
 # One after the other, so that no lesson's timings suffer from another's work.
 notebooks: setup

@@ -4,12 +4,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from .changes import compare, count_lines, engine_changes
-from .layout import layout_problems
-from .phases import Phase, is_binary, read_files
+from .changes import changed_files, compare, count_lines, engine_changes
+from .chapters import read_tracks
+from .layout import imports, layout_problems
+from .phases import ELECTIVES, Phase, is_binary, read_files
 from .steps import Step, steps_of, stored_in
 
 MAX_ADDED_LINES = 600
+MAX_ADDED_BY_PHASE = {"6": 1100, "7": 1700, "8": 1500}  # so that its diff shows one idea
+MAX_ENGINE_LINES = 6000  # of Python, in any phase but the electives
 NOT_FOR_THE_ENGINE = {"transformers", "openai", "stepllm"}  # It imports itself relatively.
 PHASE_MENTION = re.compile(r"\bphases?[ _-]?\d|\b(?:this|next|previous|later|earlier) phase", re.I)
 
@@ -21,7 +24,23 @@ def find_problems(phase: Phase) -> list[str]:
         for step in steps
         for problem in [*_check_step(step), *layout_problems(step.files())]
     ]
-    return [*problems, *_check_stored(phase, steps), *_check_isolation(phase)]
+    return [*problems, *_check_stored(phase, steps), *_check_isolation(phase), *_check_size(phase)]
+
+
+def _check_size(phase: Phase) -> Iterator[str]:
+    """What does not fit in a phase belongs in the electives."""
+    if phase.name == ELECTIVES:
+        return
+    limit = MAX_ADDED_BY_PHASE.get(phase.key)
+    if limit and (added := count_lines(changed_files(phase))[0]) > limit:
+        yield f"the phase adds {added} lines, and its limit is {limit}"
+    code = {file: text for file, text in read_files(phase.path).items() if file.endswith(".py")}
+    lines = sum(text.count(b"\n") for file, text in code.items() if file.startswith("stepllm/"))
+    if lines > MAX_ENGINE_LINES:
+        yield f"the engine has {lines} lines of Python, and the limit is {MAX_ENGINE_LINES}"
+    for file, text in code.items():
+        if any(name.partition(".")[0] == "numba" for name in imports(file, text)):
+            yield f"{file} imports numba, but only the electives compile kernels for a CPU"
 
 
 def _check_step(step: Step) -> Iterator[str]:
@@ -34,6 +53,9 @@ def _check_step(step: Step) -> Iterator[str]:
     for place, entry in enumerate(chapter.files):
         if place not in map(chapter.place_of, changed):
             yield f"it lists {entry}, which is the same in the step before"
+    tracks = [""] if chapter.plumbing else list(read_tracks(step.phase)) or [""]
+    if chapter.track not in tracks:
+        yield f"its track is {chapter.track!r}, and must be one of {tracks}"
     if f"tests/{chapter.test_file}" not in changed or f"tests/{chapter.test_file}" not in files:
         yield f"it does not bring tests/{chapter.test_file}"
     if (added := count_lines(engine_changes([step]))[0]) > MAX_ADDED_LINES:

@@ -1,8 +1,8 @@
 """`python -m course.selection`: print the phases' test files that `make test` runs.
 
-Most test files are copied forward unchanged, and running nine copies tells us little more than
-running the ones at either end. So a file runs on the step that brings it, in the last phase, and
-once for any other version that it has on the way. `make test-all` runs every copy.
+Most test files are copied forward unchanged, and running ten copies tells us little more than
+running the ones at either end. So a file runs in the phase that brings it, in the electives, and
+once for any other version that it has on the way. `make test-all` runs every copy, on every step.
 The exercises' own tests have no copies, and all run.
 """
 
@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from .phases import ROOT, all_phases
-from .steps import EXERCISES, Files, all_steps
+from .steps import EXERCISES, Files, stored_in
 
 MODULE = re.compile(r"from \.\.stepllm\.([\w.]+) import")
 
@@ -28,20 +28,18 @@ def versions(files: Files) -> dict[str, Version]:
 
 
 def selected(root: Path = ROOT) -> list[str]:
-    *earlier, last = all_steps(root)
-    in_last = versions(last.files())
-    covered, chosen = set(in_last.values()), []
-    for step in earlier:
-        before = step.before()
-        for name, version in versions(step.files()).items():
-            is_new = name not in before
-            if step.is_last and (is_new or version not in covered):
-                chosen.append(f"{step.phase.name}/{name}")
-            if step.is_last or is_new:  # tests/test_steps.py runs a new file on any other step
-                covered.add(version)
-    folders = [f"{phase.name}/{EXERCISES}" for phase in all_phases(root)]
-    exercises = [folder for folder in folders if (root / folder).is_dir()]
-    return chosen + [f"{last.phase.name}/{name}" for name in in_last] + exercises
+    """From the last folder to the first, so that the workers finish on quick files."""
+    covered: set[Version] = set()
+    chosen = []
+    for phase in reversed(all_phases(root)):
+        earlier = phase.previous()
+        for name, version in versions(stored_in(phase.path)).items():
+            if version not in covered or not (earlier and (earlier.path / name).exists()):
+                chosen.append(f"{phase.name}/{name}")
+            covered.add(version)
+        if (phase.path / EXERCISES).is_dir():
+            chosen.append(f"{phase.name}/{EXERCISES}")
+    return chosen
 
 
 if __name__ == "__main__":

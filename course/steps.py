@@ -4,7 +4,7 @@ A phase's folder holds its last step. Where a later chapter of the phase edits a
 earlier version is stored under `chapters/NAME/`. Every other step is put together from those.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import CourseError
@@ -72,7 +72,8 @@ def stored_in(folder: Path) -> Files:
 
 
 def steps_of(phase: Phase) -> list[Step]:
-    return [Step(phase, chapter) for chapter in read_chapters(phase)]
+    whole = replace(phase, track="")  # the tracks share one chain of steps
+    return [Step(whole, chapter) for chapter in read_chapters(phase)]
 
 
 def all_steps(root: Path = ROOT) -> list[Step]:

@@ -12,15 +12,17 @@ from course.book import replace_site  # noqa: E402
 from course.book.check import find_faults  # noqa: E402
 from course.book.lessons import TRACE, read_lesson, title_of  # noqa: E402
 from course.book.links import Links, Remote, find_remote  # noqa: E402
-from course.phases import all_phases, find_phase, read_files, write_files  # noqa: E402
+from course.book.pages import chapter_list  # noqa: E402
+from course.chapters import all_units  # noqa: E402
+from course.phases import find_phase, read_files, write_files  # noqa: E402
 
 from .synthetic import git  # noqa: E402
 
-each_phase = pytest.mark.parametrize("phase", all_phases(), ids=lambda phase: phase.name)
+each_phase = pytest.mark.parametrize("phase", all_units(), ids=lambda p: p.track or p.name)
 
 
 def saved_cells(phase):
-    return json.loads((phase.path / "lesson.ipynb").read_bytes())["cells"]
+    return json.loads(phase.lesson.read_bytes())["cells"]
 
 
 @each_phase
@@ -45,11 +47,23 @@ def test_an_opening_page_folds_its_imports_and_shows_its_settings(phase):
     assert "import " in folded and "\nMODEL = " not in folded
 
 
+@pytest.mark.parametrize("number", [6, 7, 8])
+def test_a_lesson_has_at_most_7000_words_of_prose(number):
+    cells = [cell for cell in saved_cells(find_phase(number)) if cell["cell_type"] == "markdown"]
+    assert sum(len("".join(cell["source"]).split()) for cell in cells) <= 7000
+
+
 def test_the_chapters_about_scheduling_have_a_player():
-    for number in 4, 5, 7:
-        for name, cells in read_lesson(find_phase(number)).chapters.items():
-            if number < 7 or name == "speculative":
-                assert 'class=\\"replay\\"' in json.dumps(cells), name
+    lessons = {unit: read_lesson(unit).chapters for unit in all_units()}
+    (drafts,) = [one["speculative"] for one in lessons.values() if "speculative" in one]
+    for cells in *lessons[find_phase(4)].values(), *lessons[find_phase(5)].values(), drafts:
+        assert 'class=\\"replay\\"' in json.dumps(cells), title_of(cells)
+
+
+def test_every_chapter_is_listed_with_its_lines(course):
+    listed = chapter_list(course.root)
+    assert "| [`cache`](phase1_second/cache.ipynb) | A title | +3 −1 |" in listed
+    assert listed.count(".ipynb") == 4
 
 
 def text_cell(text):
@@ -131,6 +145,9 @@ def test_a_link_leads_to_a_page_or_else_to_the_source(tmp_path):
     )
     assert Links(tmp_path, None, pages).rewrite(text, "docs/a.md") == (
         "[home](../index.md#top), terms, [paper](https://example.org/a)"
+    )
+    assert Links(tmp_path, None, pages).rewrite("[x](../../README.md)", "a/lessons/b.ipynb") == (
+        "[x](../index.md)"
     )
     with pytest.raises(CourseError, match="docs/a.md links to gone.md"):
         Links(tmp_path, remote, pages).rewrite("[x](gone.md)", "docs/a.md")

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -90,8 +91,8 @@ def test_a_chapter_has_its_diff_its_exercises_and_its_neighbours(page):
     assert page.locator("a.right-next").get_attribute("href") == "preemption.html"
 
 
-def recorded_runs(number):
-    cells = json.loads((find_phase(number).path / "lesson.ipynb").read_bytes())["cells"]
+def recorded_runs(phase):
+    cells = json.loads(phase.lesson.read_bytes())["cells"]
     outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
     return [data[TRACE]["frames"] for data in outputs if TRACE in data]
 
@@ -112,18 +113,28 @@ def assert_shows(player, frame):
 
 
 @pytest.mark.parametrize(
-    ("number", "chapter", "run", "sentence"),
+    ("phase", "chapter", "run", "sentence"),
     [
-        (4, "preemption", 2, "was preempted: the cache was full, and it will be recomputed."),
-        (5, "prefix_cache", 1, "found in the prefix cache."),
-        (7, "speculative", 0, "accepted, so it gained"),
+        (
+            find_phase(4),
+            "preemption",
+            2,
+            "was preempted: the cache was full, and it will be recomputed.",
+        ),
+        (find_phase(5), "prefix_cache", 1, "found in the prefix cache."),
+        (
+            replace(find_phase("electives"), track="speed"),
+            "speculative",
+            0,
+            "accepted, so it gained",
+        ),
     ],
 )
 def test_the_player_steps_by_keyboard_through_the_recorded_states(
-    page, number, chapter, run, sentence
+    page, phase, chapter, run, sentence
 ):
-    frames, said = recorded_runs(number)[run], ""
-    page.goto(address := f"{find_phase(number).name}/{chapter}.html")
+    frames, said = recorded_runs(phase)[run], ""
+    page.goto(address := f"{phase.name}/{chapter}.html")
     player = page.locator(".player")
     player.focus()
     for frame in frames:
@@ -142,7 +153,7 @@ def test_the_player_plays_pauses_and_scrubs(page):
     page.clock.install()
     page.goto("phase5_paged/prefix_cache.html")
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3600)
-    frames, player = recorded_runs(5)[1], page.locator(".player")
+    frames, player = recorded_runs(find_phase(5))[1], page.locator(".player")
     player.press("Space")
     page.clock.run_for(1000)
     player.press("Space")
@@ -153,7 +164,7 @@ def test_the_player_plays_pauses_and_scrubs(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["index", "docs/map", "phase5_paged/swap", "phase7_optimizations/matmul"]
+    "name", ["index", "docs/map", "phase5_paged/swap", "electives/matmul", "chapters"]
 )
 def test_a_page_fits_a_phone_and_follows_its_dark_mode(page, name):
     page.set_viewport_size({"width": 360, "height": 740})

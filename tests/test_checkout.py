@@ -65,7 +65,7 @@ def test_make_test_runs_a_file_where_it_or_its_code_is_new_and_in_the_last_phase
         return [name.rpartition("/test_")[2].removesuffix(".py") for name in names]
 
     assert runs(0) == ["basics"]
-    assert runs(1) == ["cache"]  # test_steps.py runs test_batching.py on its own step
+    assert runs(1) == ["batching", "cache"]
     assert runs(2) == ["basics", "batching", "cache", "limit"]
     for text in "from ..stepllm.engine import Engine\n", "from ..stepllm.tiny import x\n":
         for number in 0, 1, 2:

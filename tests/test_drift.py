@@ -2,6 +2,7 @@ from contextlib import suppress
 
 import pytest
 
+from course import drift
 from course.drift import find_problems
 from course.phases import all_phases, find_phase
 
@@ -72,6 +73,26 @@ def test_a_test_file_is_dropped_only_on_purpose(course):
 def test_a_chapter_adds_at_most_600_lines(course, lines, allowed):
     course.write(1, "stepllm/lookup.py", "X = 1\n" * lines)  # and one more in engine.py
     assert ("adds 601 lines" not in problems(course, 1)) == allowed
+
+
+def test_a_phase_is_short_and_compiles_nothing_but_the_electives_may(course, monkeypatch):
+    monkeypatch.setattr(drift, "MAX_ADDED_BY_PHASE", {"2": 1})
+    monkeypatch.setattr(drift, "MAX_ENGINE_LINES", 13)
+    assert problems(course, 2) == ""
+    course.replace(2, ENGINE, "LIMIT", "from numba import njit\nLIMIT")
+    added, whole, numba = problems(course, 2).splitlines()
+    assert "adds 2 lines" in added and "has 14 lines" in whole and "imports numba" in numba
+    course.path(2, "").rename(course.root / "electives")
+    assert problems(course, "electives") == ""
+
+
+def test_where_there_are_tracks_a_chapter_has_one_unless_it_is_plumbing(course):
+    tracks = '[[track]]\nname = "a"\ntitle = ""\nextension = ""\n'
+    text = course.read(2, "chapters.toml")
+    good = "track = 'a'\n", "plumbing = true\n"
+    for keys in *good, "", "track = 'b'\n", "".join(good):
+        course.write(2, "chapters.toml", text + keys + tracks)
+        assert ("its track is" in problems(course, 2)) == (keys not in good)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The grader, on what students really hand in."""
 
+import ast
 import csv
 import json
 import os
@@ -7,19 +8,17 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from course.__main__ import main
-from course.grade import grade
+from course.chapters import all_units
+from course.grade import Terms, grade
 from course.grade.runner import Runner
-from course.grade.splice import engine_for
-from course.grade.submission import Submission
 from course.grade.trial import Trial
 from course.homework import write_homework
-from course.homework.source import replace_body, replace_in
-from course.homework.starter import fingerprints, read_sources, starter, unsolved
+from course.homework.source import replace_body
+from course.homework.starter import definitions, read_sources, starter, unsolved
 from course.homework.tasks import read_exercises, read_hunts
 from course.phases import find_phase, read_files, write_files
 
@@ -196,33 +195,22 @@ def test_one_submission_gives_gradescopes_format(tmp_path):
     ]
 
 
-def test_folder_of_an_older_release_follows_the_reference_where_it_was_left_alone(tmp_path, runner):
-    """That release had no `column` and no `process.py`, and another `Request.append`."""
+def test_definition_that_the_student_deleted_comes_back(tmp_path, runner):
     path = homework(tmp_path) / "stepllm/sampling/filters.py"
     path.write_bytes(path.read_bytes().replace(b"def column", b"def old_column"))
-    path = tmp_path / "stepllm/scheduling/request.py"
-    old = replace_in(path.read_bytes(), "scheduling/request.py::Request.append", ">=", "<")
-    path.write_bytes(old)
-    edit_manifest(
-        tmp_path, lambda m: m["handed_out"].update(fingerprints({"scheduling/request.py": old}))
-    )
     reference = read_sources(find_phase(2).engine)
     write_files(tmp_path / "stepllm", {"sampling/sampler.py": reference["sampling/sampler.py"]})
-    (tmp_path / "stepllm/common/process.py").unlink()
-    for name in fingerprints({"common/process.py": reference["common/process.py"]}):
-        edit_manifest(tmp_path, lambda m, name=name: m["handed_out"].pop(name))
-    report = grade(tmp_path, runner)
-    (note,) = report.notes
-    assert earned(report) == ["min_p", "temperature"] and "another release" in note
+    assert earned(grade(tmp_path, runner)) == ["min_p", "temperature"]
 
 
 @pytest.mark.parametrize(
     "change, explanation",
     [
-        (lambda m: m.update(format_version=2), "format version 2"),
-        (lambda m: m.pop("tasks"), "damaged"),
-        (lambda m: m["tasks"].update(retired={}), "not this release's"),
-        (lambda m: m["tasks"]["min_p"][MIN_P].pop(), "min_p has changed"),
+        (lambda m: m.update(format_version=3), "format version 3"),
+        (lambda m: m.pop("handed_out"), "damaged"),
+        (lambda m: m.update(release=["HEAD"]), "damaged"),
+        (lambda m: m["handed_out"].pop(MIN_P), "no accepted release"),
+        (lambda m: m.update(track="speed"), "no accepted release"),
     ],
 )
 def test_folder_that_no_longer_fits_is_refused(change, explanation, tmp_path, runner):
@@ -232,28 +220,18 @@ def test_folder_that_no_longer_fits_is_refused(change, explanation, tmp_path, ru
 
 
 def test_other_assignment_than_the_one_set_is_refused(tmp_path, runner):
-    assert "but phase 4 was set" in grade(homework(tmp_path), runner, "phase 4").notes[0]
+    assert "but phase 4 was set" in grade(homework(tmp_path), runner, Terms("phase 4")).notes[0]
 
 
-@pytest.mark.parametrize("name", [exercise.name for exercise in read_exercises(find_phase(2))])
-@pytest.mark.parametrize("thoroughly", [False, True])
-def test_exercise_deleted_from_the_manifest_earns_nothing(
-    name, thoroughly, tmp_path, runner, monkeypatch
-):
+def test_exercise_deleted_from_the_manifest_still_counts(tmp_path, runner, monkeypatch):
     monkeypatch.setattr(Trial, "run", lambda *_, **__: None)  # whatever is tested passes
     phase = find_phase(2)
-    (left,) = [exercise for exercise in read_exercises(phase) if exercise.name == name]
+    left = read_exercises(phase)[0]
     write_homework(phase, tmp_path)
-    engine = unsolved(read_sources(phase.engine), [left])
-    edit_manifest(tmp_path, lambda m: m["tasks"].pop(name))
-    for target in left.targets if thoroughly else ():
-        file = target.partition("::")[0]
-        engine[file] = replace_body(engine[file], target, "pass")
-        edit_manifest(tmp_path, lambda m, target=target: m["handed_out"].pop(target))
-    write_files(tmp_path / "stepllm", engine)
-    report = grade(tmp_path, runner, "phase 2")
+    write_files(tmp_path / "stepllm", unsolved(read_sources(phase.engine), [left]))
+    edit_manifest(tmp_path, lambda m: m["tasks"].pop(left.name))
+    report = grade(tmp_path, runner, Terms("phase 2"))
     assert (report.score, report.max_score) == (100 - left.points, 100)
-    assert f"was edited: it no longer lists {name}" in report.notes[0]
 
 
 @pytest.mark.parametrize("claimed", [None, read_hunts(find_phase(2))[1].name])
@@ -263,13 +241,16 @@ def test_manifest_cannot_claim_what_came_solved(claimed, tmp_path, runner):
     tasks = json.loads(starter(phase, claimed)["homework.json"])["tasks"]
     edit_manifest(tmp_path, lambda m: m.update(hunt=claimed, tasks=tasks))
     report = grade(tmp_path, runner)
-    assert report.score == 0 and "handed out with it solved" in report.marks[0].output
+    assert not report.marks and "no accepted release" in report.notes[0]
 
 
-def test_editing_the_manifest_does_not_mend_a_bug(tmp_path, runner):
-    write_files(tmp_path, starter(find_phase(2), "more_repeats"))
-    edit_manifest(tmp_path, lambda m: m["handed_out"].clear())
-    assert "did not pass" in output(grade(tmp_path, runner), "more_repeats")
+def test_manifest_from_a_python_that_writes_f_strings_otherwise_is_accepted(tmp_path, runner):
+    write_homework(find_phase(1), tmp_path)
+    nodes = definitions(read_sources(tmp_path / "stepllm"))
+    others = {key: "0" * 12 for key, node in nodes.items() if "JoinedStr" in ast.dump(node)}
+    edit_manifest(tmp_path, lambda m: m["handed_out"].update(others))
+    report = grade(tmp_path, runner)
+    assert others and (report.max_score, report.notes) == (100, [])
 
 
 @pytest.mark.slow
@@ -296,20 +277,11 @@ def test_plain_pytest_works_in_a_folder_of_any_name(tmp_path):
     assert " passed" in done.stdout and "exercise top_p" in done.stdout, done.stdout
 
 
-def test_an_old_file_gains_a_later_releases_statements_that_have_no_one_name():
-    old = {"a.py": b"seen = []\n"}
-    new = {"a.py": b"seen = []\nx, y = 1, 2\nseen.append(x)\nz = seen[0] + y\n"}
-    task = SimpleNamespace(targets=[])
-    engine = engine_for(task, [], Submission(old, 0, None, {}, {}), new, {})
-    exec(engine["a.py"], names := {})
-    assert names["z"] == 3
-
-
 def test_without_triton_an_answer_that_needs_it_is_neither_passed_nor_failed(
     tmp_path, monkeypatch, capsys
 ):
-    phase, folder, marks = find_phase(7), tmp_path / "hw", tmp_path / "marks.json"
-    (answered,) = [e for e in read_exercises(phase) if e.name == "triton_norm"]
+    folder, marks = tmp_path / "hw", tmp_path / "marks.json"
+    phase, answered = next((u, e) for u in all_units() for e in read_exercises(u) if e.interpreted)
     others = [e for e in read_exercises(phase) if e != answered]
     write_homework(phase, folder)
     write_files(folder / "stepllm", unsolved(read_sources(phase.engine), others))
@@ -319,5 +291,5 @@ def test_without_triton_an_answer_that_needs_it_is_neither_passed_nor_failed(
     assert main(["grade", str(folder), "--json", str(marks)]) == 1
     assert f"0/{100 - answered.points}, incomplete" in capsys.readouterr().out
     result = json.loads(marks.read_bytes())
-    assert "triton_norm" in result["output"] and not result["extra_data"]["complete"]
+    assert answered.name in result["output"] and not result["extra_data"]["complete"]
     assert [test["name"] for test in result["tests"]] == [e.name for e in others]

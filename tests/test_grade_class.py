@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from course.grade.upgrade import upgrade
 
 import course.grade
 from course.__main__ import main
@@ -15,11 +14,8 @@ from course.checkout import PYTEST_INI
 from course.grade import grade, trial
 from course.grade.report import Mark, Report
 from course.grade.runner import Runner
-from course.grade.submission import read_submission
-from course.homework.starter import read_sources
-from course.phases import find_phase
 
-from .test_grade import GOOD_MIN_P, earned, edit_manifest, homework
+from .test_grade import GOOD_MIN_P, earned, homework
 
 NO_BREAK = "print(f\"{'a\u00a0b'}\")"
 
@@ -38,15 +34,6 @@ def test_no_break_space_in_an_f_string_earns_its_marks(tmp_path, runner):
     folder = homework(tmp_path / "hw", body=f"{NO_BREAK}\n{GOOD_MIN_P}", end=NO_BREAK)
     report = grade(folder, runner)
     assert earned(report) == ["min_p"] and not report.notes
-
-
-def test_no_break_space_does_not_stop_an_old_folders_imports_from_moving(tmp_path):
-    homework(tmp_path)
-    edit_manifest(tmp_path, lambda manifest: manifest["handed_out"].update({"llama.py::Llama": ""}))
-    source = f"from .request import Request\n{NO_BREAK}\n"
-    (tmp_path / "stepllm/mine.py").write_bytes(source.encode())
-    moved = upgrade(read_submission(tmp_path), read_sources(find_phase(2).engine)).engine["mine.py"]
-    assert b"from .scheduling.request" in moved and "a\u00a0b".encode() in moved
 
 
 def test_graders_own_failure_costs_one_exercise_or_one_submission(tmp_path, runner, monkeypatch):

@@ -27,7 +27,7 @@ def sampled(read, count):
     chosen = random.Random(SEED).sample(quick, count)
     params = [
         pytest.param(
-            p, t, id=f"{p.number}-{t.name}", marks=() if (p, t) in chosen else pytest.mark.slow
+            p, t, id=f"{p.key}-{t.name}", marks=() if (p, t) in chosen else pytest.mark.slow
         )
         for p, t in cases
     ]

@@ -78,7 +78,7 @@ def together(runner, bodies, tests=TESTS, extra=()):
     source = starter["__init__.py"] + b"\nkept = []\n"
     for name, body in bodies.items():
         source = replace_body(source, f"__init__.py::{name}", body)
-    submission = Submission({"__init__.py": source}, 0, None, {}, fingerprints(starter))
+    submission = Submission({"__init__.py": source}, fingerprints(starter))
     checks = {"pytest.ini": PYTEST_INI, "tests/test_all.py": tests}
     passed = [task for task in TASKS if task.name in bodies]
     report = Report("", marks=[Mark(task.name, 15, 15, "") for task in passed])

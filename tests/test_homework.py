@@ -2,26 +2,27 @@
 
 import ast
 import json
+import re
 
 import pytest
 
 from course.__main__ import main
-from course.chapters import read_chapters
+from course.chapters import all_units, read_tracks, taught_in
 from course.homework.source import digest, find_function, stub
 from course.homework.starter import read_sources, starter
 from course.homework.tasks import read_exercises, read_extension, read_hunts, read_questions
-from course.phases import all_phases, find_phase
+from course.phases import find_phase
 
-PHASES = [p for p in all_phases() if (p.path / "chapters.toml").exists() and read_exercises(p)]
-each_phase = pytest.mark.parametrize("phase", PHASES, ids=lambda phase: phase.name)
+PHASES = all_units()
+each_phase = pytest.mark.parametrize(
+    "phase", PHASES, ids=lambda p: f"{p.name}-{p.track}".strip("-")
+)
 
 
 @each_phase
 def test_every_chapter_has_an_exercise_and_every_phase_its_written_work(phase):
     exercises = read_exercises(phase)
-    assert {e.chapter for e in exercises} == {
-        c.name for c in read_chapters(phase) if not c.plumbing
-    }
+    assert {e.chapter for e in exercises} == {chapter.name for chapter in taught_in(phase)}
     assert sum(e.points for e in exercises) == 100
     assert sum(e.cpu_seconds for e in exercises) <= 110, "grading must take under two minutes"
     names, targets = [e.name for e in exercises], [t for e in exercises for t in e.targets]
@@ -30,6 +31,44 @@ def test_every_chapter_has_an_exercise_and_every_phase_its_written_work(phase):
     assert read_questions(phase) and all(question.rubric for question in read_questions(phase))
     assert read_extension(phase)
     assert len(read_hunts(phase)) >= (2 if phase.number >= 2 else 0)
+
+
+def test_all_the_homework_of_the_electives_is_in_some_track():
+    whole, tracks = find_phase("electives"), [unit for unit in PHASES if unit.track]
+    for read in read_exercises, read_questions, read_hunts:
+        assert sum(len(read(track)) for track in tracks) == len(read(whole))
+
+
+def test_a_track_is_set_and_graded_alone(tmp_path, capsys):
+    *_, other, track = PHASES
+    assert main(["homework", "electives", "--track", track.track, "--out", str(tmp_path)]) == 0
+    handout = (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert f"electives/lessons/{track.track}.ipynb" in handout
+    assert read_extension(track).strip() in handout
+    code = b"".join(read_sources(tmp_path / "stepllm").values()).decode(errors="ignore")
+    stubbed = set(re.findall(r"exercise (\w+): see README", code))
+    assert stubbed == {exercise.name for exercise in read_exercises(track)}
+    grade = ["grade", str(tmp_path), "--phase", "electives", "--track"]
+    assert main([*grade, track.track]) == 0
+    assert f"electives, track {track.track}: 0/100" in capsys.readouterr().out
+    assert main([*grade, other.track]) == 1
+    assert f"but electives, track {other.track} was set" in capsys.readouterr().out
+
+
+def test_a_mistake_about_a_track_is_answered_with_what_to_type(capsys):
+    track, names = PHASES[-1], ", ".join(read_tracks(PHASES[-1]))
+    hunt, exercise = read_hunts(track)[0].name, read_exercises(track)[0].name
+    for words, advice in {
+        "homework electives": names,
+        "homework electives --track nope": names,
+        "grade . --phase electives": names,
+        "homework 4 --track speed": "leave out --track",
+        f"homework 7 --bug {hunt}": f"homework electives --track {track.track} --bug {hunt}`",
+        f"mutants 7 --exercise {exercise}": f"mutants electives --exercise {exercise}`",
+    }.items():
+        assert main(words.split()) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert advice in line
 
 
 @each_phase

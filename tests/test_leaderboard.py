@@ -73,7 +73,7 @@ def graded(tmp_path, monkeypatch):
     """Ctrl-C is pressed during the fourth folder. It returns what is graded after that."""
     calls = []
 
-    def grade(path, runner, expected, private, seed):
+    def grade(path, runner, terms, seed):
         calls.append(path.name)
         if calls == list("abcd"):
             raise KeyboardInterrupt

@@ -29,7 +29,7 @@ def runner(tmp_path_factory):
 
 def answers(phase, kind):
     """Model-written answers, `right` or `wrong`, from tests/answers."""
-    path = Path(__file__).parent / "answers" / f"phase{phase.number}.toml"
+    path = Path(__file__).parent / "answers" / phase.table_name
     return tomllib.loads(path.read_text(encoding="utf-8")).get(kind, []) if path.exists() else []
 
 
@@ -48,7 +48,7 @@ def each_answer(kind, count):
     params = [
         pytest.param(
             *case,
-            id=f"{case[0].number}-{case[1].name}",
+            id=f"{case[0].key}-{case[1].name}",
             marks=() if case in chosen else pytest.mark.slow,
         )
         for case in cases

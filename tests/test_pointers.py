@@ -22,7 +22,7 @@ pytestmark = [
 ]
 
 ROOT = Path(__file__).parent.parent
-PAGES = "README.md", "docs/*.md", "phase*/README.md", "phase*/lesson.ipynb"
+PAGES = "README.md", "docs/*.md", "*/README.md", "*/lesson.ipynb", "electives/lessons/*.ipynb"
 # `vllm/a/folder/`, or `Class.method` and `function` in `vllm/a/file.py`
 POINTER = re.compile(r"((?:`[\w.]+`,? (?:and )?)+in )?`(vllm/[^`]*)`")
 

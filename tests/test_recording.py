@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 ROOT = Path(__file__).parent.parent
-SCHEDULER, PAGED, OPTIMIZED = "phase4_scheduler", "phase5_paged", "phase7_optimizations"
+SCHEDULER, PAGED, OPTIMIZED = "phase4_scheduler", "phase5_paged", "electives"
 SHARED = list(range(10, 18))  # two blocks
 # A name, a prompt, the length of the answer, and the step after which it arrives.
 CROWD = [("A", [*SHARED, 1], 9, 0), ("B", [*SHARED, 2], 9, 1), ("C", list(range(30, 39)), 9, 2)]

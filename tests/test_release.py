@@ -1,57 +1,65 @@
 """What people stored with earlier releases, tried on those very commits' files."""
 
-import ast
-import io
 import json
-import re
 import shutil
 import subprocess
 import sys
-import tarfile
+import zipfile
+from io import BytesIO
 
 import pytest
 
-from course.grade import grade
+from course.__main__ import main
+from course.git import git as course_git
+from course.grade import Terms, grade
+from course.grade.releases import PUBLISHED
 from course.grade.runner import Runner
 from course.grade.trial import Trial
-from course.homework.source import find_function, replace_body
-from course.homework.tasks import read_exercises, read_hunts
+from course.homework import write_homework
+from course.homework.source import replace_body
 from course.phases import ROOT, find_phase, read_files, write_files
 
+from .synthetic import commit, git
 from .test_grade import earned, edit_manifest
-from .test_mutants import answers
 
-FLAT, IN_FOLDERS = "8f07b17", "df5bc7e"  # by how their engines are laid out
-
-# A student's own modules. One has the name of a folder that the engine has since gained.
-HELPERS = {
-    "text.py": b"def check():\n    from . import rope\n    from .tokenizer import Tokenizer\n",
-    "mine/__init__.py": b"",
-    "mine/more.py": b"def check():\n    import stepllm.llama\n    from ..text import check\n",
-}
-SIBLING = "def check():\n    from {up} import attention, text\n    text.check()\n"
+FLAT = "8f07b17"  # whose engine had no folders
+# All the hunts that a release can write, by its own code and in one process.
+HAND_OUT = """
+import sys, pathlib
+from course.homework import write_homework
+from course.homework.tasks import read_hunts
+from course.phases import find_phase
+for number in map(int, sys.argv[1:]):
+    phase = find_phase(number)
+    for hunt in read_hunts(phase):
+        write_homework(phase, pathlib.Path(f"out/{number}-{hunt.name}"), hunt.name)
+"""
 
 pytestmark = pytest.mark.xdist_group("release")
+each_release = pytest.mark.parametrize("name", [release[:7] for release in PUBLISHED])
 
 
-def unpack(commit, folder):
-    command = [shutil.which("git") or pytest.skip("git is not installed"), "archive", commit]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy of the course has no commit {commit}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        write_files(folder, {m.name: tar.extractfile(m).read() for m in tar if m.isfile()})
-    return folder
+class Release:
+    def __init__(self, name, root):
+        archive = course_git("archive", "--format=zip", "-0", name)
+        if archive is None:
+            pytest.skip(f"this copy of the course has no commit {name}")
+        zipfile.ZipFile(BytesIO(archive)).extractall(root)
+        self.root = root
+
+    def homework(self, folder, number, *words):
+        command = [sys.executable, "-m", "course", "homework", str(number), *words, "--out", folder]
+        subprocess.run(command, cwd=self.root, check=True, capture_output=True)
+        return folder
+
+    def solve(self, folder, number):
+        write_files(folder / "stepllm", read_files(self.root / find_phase(number).name / "stepllm"))
+        return folder
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return unpack(FLAT, tmp_path_factory.mktemp("release"))
-
-
-@pytest.fixture(scope="module")
-def later_release(tmp_path_factory):
-    return unpack(IN_FOLDERS, tmp_path_factory.mktemp("release"))
+def releases(tmp_path_factory):
+    return {full[:7]: Release(full, tmp_path_factory.mktemp("release")) for full in PUBLISHED}
 
 
 @pytest.fixture(scope="module")
@@ -59,126 +67,136 @@ def runner(tmp_path_factory):
     return Runner(tmp_path_factory.mktemp("scratch"))
 
 
-def homework(release, folder, *words):
-    command = [sys.executable, "-m", "course", "homework", *words, "--out", folder]
-    subprocess.run(command, cwd=release, check=True, capture_output=True)
+@pytest.fixture
+def tests_pass(monkeypatch):
+    monkeypatch.setattr(Trial, "run", lambda *_, **__: None)
 
 
-def solve_with_helpers(folder, reference):
-    """Every solution calls the student's own modules, which import the engine's in turn."""
-    tasks = json.loads((folder / "homework.json").read_bytes())["tasks"]
-    files = reference | HELPERS
-    for target in (target for task in tasks.values() for target in task):
-        file = target.partition("::")[0]
-        up = "." * (file.count("/") + 1)
-        lines = files[file].decode().splitlines(keepends=True)
-        function = find_function(files[file], target)
-        if not file.startswith("cpu/"):  # a kernel cannot call Python
-            first = function.body[1 if ast.get_docstring(function) else 0]
-            place = min(node.lineno for node in [first, *getattr(first, "decorator_list", [])]) - 1
-            lines.insert(place, f"{' ' * first.col_offset}own.check(), more_checks()\n")
-        lines.append(f"from . import own\nfrom {up}mine.more import check as more_checks\n")
-        files[file] = "".join(lines).encode()
-        files[re.sub(r"\w+\.py", "own.py", file)] = SIBLING.format(up=up).encode()
-    write_files(folder / "stepllm", files)
-
-
+@each_release
 @pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=() if n in (2, 5, 8) else pytest.mark.slow) for n in range(9)]
+    "number", [pytest.param(n, marks=() if n == 1 else pytest.mark.slow) for n in range(9)]
 )
-def test_solved_homework_still_gets_full_marks(number, release, tmp_path, runner):
-    homework(release, tmp_path, str(number))
-    assert grade(tmp_path, runner).score == 0
-    solve_with_helpers(tmp_path, read_files(release / find_phase(number).name / "stepllm"))
-    report = grade(tmp_path, runner)
-    assert report.score == report.max_score == 100, report
-    assert "missing" not in " ".join(report.notes)
-
-
-@pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=() if n == 2 else pytest.mark.slow) for n in range(9)]
-)
-def test_solved_homework_that_imports_from_old_paths_gets_full_marks(
-    number, later_release, tmp_path, runner
-):
-    homework(later_release, tmp_path, str(number))
-    assert grade(tmp_path, runner).score == 0
-    engine = read_files(later_release / find_phase(number).name / "stepllm")
-    engine["model/llama.py"] += b"from ..rope import rotate\nimport stepllm.attention\n"
-    engine["batch.py"] = b"raise SystemExit  # a stray file, with a name that a module once had\n"
-    write_files(tmp_path / "stepllm", engine)
-    report = grade(tmp_path, runner)
+def test_solved_homework_still_gets_full_marks(name, number, releases, tmp_path, runner):
+    assert grade(releases[name].homework(tmp_path, number), runner).score == 0
+    report = grade(releases[name].solve(tmp_path, number), runner, Terms(f"phase {number}"))
     assert report.score == report.max_score == 100, report
 
 
-@pytest.mark.parametrize(
-    ("number", "how", "score"),
-    [
-        (5, "the first hash is every block's parent", 85),
-        pytest.param(7, "skips the first row of each later tile", 80, marks=pytest.mark.slow),
-    ],
-)
-def test_wrong_answer_that_the_release_let_through_loses_its_points(
-    number, how, score, release, tmp_path, runner
+@each_release
+def test_exercise_that_has_moved_to_the_electives_is_tested_as_it_was_set(
+    name, releases, tmp_path, runner
 ):
-    phase = find_phase(number)
-    (answer,) = [answer for answer in answers(phase, "wrong") if answer["how"] == how]
-    ((name, body),) = answer["bodies"].items()
-    homework(release, tmp_path, str(number))
-    targets = json.loads((tmp_path / "homework.json").read_bytes())["tasks"][answer["exercise"]]
-    (target,) = [target for target in targets if target.endswith(f"::{name}")]
-    file, engine = target.partition("::")[0], read_files(release / phase.name / "stepllm")
-    engine[file] = replace_body(engine[file], target, body.strip("\n"))
-    write_files(tmp_path / "stepllm", engine)
-    report = grade(tmp_path, runner)
-    (failed,) = [mark for mark in report.marks if mark.score == 0]
-    assert report.score == score and "did not pass" in failed.output, report
-    assert "NameError" not in failed.output and "TypingError" not in failed.output
-
-
-@pytest.mark.parametrize(
-    ("number", "bug"),
-    [(5, "stale_hits")]
-    + [pytest.param(8, hunt.name, marks=pytest.mark.slow) for hunt in read_hunts(find_phase(8))],
-)
-def test_a_hunt_is_scored_before_and_after_its_fix(number, bug, release, tmp_path, runner):
-    homework(release, tmp_path, str(number), "--bug", bug)
-    (mark,) = grade(tmp_path, runner).marks
-    assert mark.score == 0 and "did not pass" in mark.output
-    write_files(tmp_path / "stepllm", read_files(release / find_phase(number).name / "stepllm"))
-    assert grade(tmp_path, runner).score == 10
-
-
-@pytest.mark.parametrize("number", [2, 6, 7, 8])
-def test_folder_with_fewer_exercises_is_marked_on_those_unless_its_manifest_was_edited(
-    number, release, tmp_path, runner, monkeypatch
-):
-    monkeypatch.setattr(Trial, "run", lambda *_, **__: None)  # whatever is tested passes
-    homework(release, tmp_path, str(number))
-    write_files(tmp_path / "stepllm", read_files(release / find_phase(number).name / "stepllm"))
+    releases[name].homework(tmp_path, 7)
     tasks = json.loads((tmp_path / "homework.json").read_bytes())["tasks"]
+    targets = {target: task for task in tasks for target in tasks[task]}
+    (target,) = [target for target in targets if target.endswith("::look_up")]
+    file = target.partition("::")[0]
+    right = (releases[name].root / "phase7_optimizations/stepllm" / file).read_bytes()
+    write_files(tmp_path / "stepllm", {file: right})
     report = grade(tmp_path, runner)
-    assert report.score == report.max_score == 100 and len(report.marks) == len(tasks)
-    edit_manifest(tmp_path, lambda manifest: manifest["tasks"].popitem())
-    report = grade(tmp_path, runner)
-    assert report.max_score == 100 and set(earned(report)) == set(list(tasks)[:-1])
+    assert targets[target] in earned(report) and report.max_score == 100, report
+    assert [mark.name for mark in report.marks] == list(tasks) and name in report.notes[0]
+    write_files(tmp_path / "stepllm", {file: replace_body(right, target, "pass")})
+    assert targets[target] not in earned(grade(tmp_path, runner))
 
 
-def test_earlier_manifest_does_not_excuse_an_exercise_that_is_in_the_folder(
-    release, tmp_path, runner
+@pytest.mark.slow
+@each_release
+def test_every_hunt_is_scored_before_and_after_its_fix(name, releases, runner):
+    release, numbers = releases[name], map(str, range(9))
+    subprocess.run([sys.executable, "-c", HAND_OUT, *numbers], cwd=release.root, check=True)
+    assert (folders := sorted(release.root.glob("out/*")))
+    for folder in folders:
+        (mark,) = grade(folder, runner).marks
+        assert mark.score == 0 and "did not pass" in mark.output, folder.name
+        assert grade(release.solve(folder, folder.name[0]), runner).score == 10, folder.name
+
+
+def test_old_hunt_is_scored_with_a_private_test_that_fits_its_release(releases, tmp_path, capsys):
+    folder = releases[FLAT].homework(tmp_path / "hw", 5, "--bug", "stale_hits")
+    write_files(tmp_path / "private", {"test_a.py": b"def test():\n    import stepllm.scheduler"})
+    words = ["grade", str(folder), "--phase", "5", "--bug", "stale_hits"]
+    assert main(words) == 0 and "did not pass" in capsys.readouterr().out
+    releases[FLAT].solve(folder, 5)
+    assert main([*words, "--private", str(tmp_path / "private"), "--release", FLAT]) == 0
+    assert "stale_hits: 10/10" in capsys.readouterr().out
+
+
+def test_a_class_may_mix_releases_unless_one_is_named(releases, tmp_path, tests_pass, capsys):
+    folders = [
+        release.solve(release.homework(tmp_path / n, 2), 2) for n, release in releases.items()
+    ]
+    write_homework(find_phase(2), tmp_path / "now")
+    words = ["grade", *map(str, folders), str(tmp_path / "now"), "--phase", "2"]
+    assert main(words) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("phase 2: 100/100") == 2 and f"graded by release {FLAT}" in printed
+    assert main([*words, "--release", "HEAD"]) == 1
+    printed = capsys.readouterr().out
+    assert f"{FLAT}: not graded" in printed and "now: phase 2: 0/100" in printed
+    assert main([*words, "--release=--all"]) == 1 and "neither a commit" in capsys.readouterr().err
+
+
+@each_release
+def test_old_manifest_in_a_new_folder_does_not_bring_the_old_tests(
+    name, releases, tmp_path, runner
 ):
-    homework(release, tmp_path / "then", "2")
-    homework(ROOT, tmp_path / "now", "2")
-    shutil.copy(tmp_path / "then/homework.json", tmp_path / "now")
-    assert len(grade(tmp_path / "now", runner).marks) == len(read_exercises(find_phase(2)))
+    write_homework(find_phase(6), tmp_path / "now")
+    as_set = grade(tmp_path / "now", runner)
+    shutil.copy(releases[name].homework(tmp_path / "then", 6) / "homework.json", tmp_path / "now")
+    assert grade(tmp_path / "now", runner) == as_set
 
 
-def test_a_file_that_the_student_lost_or_broke_is_still_reported(release, tmp_path, runner):
-    homework(release, tmp_path, "2")
+def test_a_file_that_the_student_lost_or_broke_is_still_reported(releases, tmp_path, runner):
+    releases[FLAT].homework(tmp_path, 2)
     (tmp_path / "stepllm/sampler.py").unlink()
     (tmp_path / "stepllm/filters.py").write_text("\n\nif", encoding="utf-8")
     notes = " ".join(grade(tmp_path, runner).notes)
     assert "sampler.py is missing" in notes and "filters.py, line 3: syntax error" in notes
+
+
+@pytest.fixture
+def own_course(tmp_path):
+    """An instructor's copy of phase 1 and the tools, with no history, and a way to run them."""
+    root = tmp_path / "own"
+    for name in "course", "scripts", "phase1_naive":
+        write_files(root / name, read_files(ROOT / name))
+    shutil.copy(ROOT / "requirements.txt", root)
+
+    def run(*words):
+        command = [sys.executable, "-m", "course", *map(str, words)]
+        done = subprocess.run(command, cwd=root, capture_output=True, encoding="utf-8")
+        return done.stdout + done.stderr
+
+    return root, run
+
+
+def test_copy_without_history_grades_its_own_folders_and_says_what_others_need(
+    own_course, releases, tmp_path
+):
+    _, run = own_course
+    assert "no commit holds" in run("homework", 1, "--out", tmp_path / "now")
+    old = releases[FLAT].homework(tmp_path / "then", 1)
+    printed = run("grade", tmp_path / "now", old)
+    assert "now: phase 1: 0/100" in printed and "git fetch --unshallow" in printed
+    assert "then: phase 1: 0/100" in run("grade", old, "--release", releases[FLAT].root)
+
+
+def test_instructors_own_commit_counts_for_marks_only_once_it_is_named(own_course, tmp_path):
+    (root, run), folder = own_course, tmp_path / "hw"
+    commit(root)
+    assert "warning" not in run("homework", 1, "--out", folder)
+    first = git(root, "rev-parse", "HEAD").decode().strip()
+    (root / "phase1_naive/stepllm/later.py").write_text("LATER = 1\n", encoding="utf-8")
+    assert "no commit holds" in run("homework", 1, "--out", tmp_path / "other")
+    assert f"graded by release {first[:7]}" in run("grade", folder)
+    assert f"add --release {first[:7]}" in run("grade", folder, "--phase", 1)
+    assert "phase 1: 0/100" in run("grade", folder, "--phase", 1, "--release", first[:7])
+
+    git(root, "commit", "--amend", "-m", "A commit that leaves the first out of the history")
+    assert "not graded" in run("grade", folder)
+    edit_manifest(folder, lambda manifest: manifest.update(release="HEAD"))
+    assert "not graded" in run("grade", folder)
 
 
 SEEDED = """
@@ -197,9 +215,9 @@ print(json.dumps([output.token_ids for result in seeded for output in result.out
 """
 
 
-def test_seeded_requests_keep_their_tokens_beside_unseeded_ones(release):
+def test_seeded_requests_keep_their_tokens_beside_unseeded_ones(releases):
     then, now = (
         json.loads(subprocess.check_output([sys.executable, "-c", SEEDED], cwd=folder))
-        for folder in (release, ROOT)
+        for folder in (releases[FLAT].root, ROOT)
     )
     assert now == then and len(now) == 28

@@ -10,12 +10,13 @@ import tomllib
 import pytest
 
 from course import colab
+from course.chapters import all_units
 from course.homework.starter import starter
 from course.phases import ROOT, all_phases, find_phase
 from course.requirements import name_of
 from scripts import install
 
-each_phase = pytest.mark.parametrize("phase", all_phases(), ids=lambda phase: phase.name)
+each_phase = pytest.mark.parametrize("phase", all_phases()[:-1], ids=lambda phase: phase.name)
 LINUX, WINDOWS = ("linux", "x86_64", "2.36", (3, 11)), ("win32", "win-amd64", "", (3, 13))
 
 
@@ -85,24 +86,16 @@ def test_every_dependency_of_the_package_has_an_upper_bound():
 
 def test_a_homework_folder_asks_only_for_what_its_phase_uses():
     def asked(number):
-        files = starter(find_phase(number))
+        files = starter(all_units()[number])
         assert "scripts/install.py" in files
         return set(map(name_of, files["requirements.txt"].decode().splitlines()))
 
     early = {"torch", "numpy", "safetensors", "tqdm", "pytest", "hypothesis"}
     assert asked(4) == early | {"transformers", "tokenizers"}  # which the tests compare with
-    assert asked(7) - asked(6) == {"numba", "triton"}
-    assert asked(8) - asked(7) == {
-        "fastapi",
-        "uvicorn",
-        "prometheus_client",
-        "httpx2",
-        "openai",
-        "llguidance",
-        "filelock",
-        "jsonschema",
-        "matplotlib",
-    }
+    assert asked(7) - asked(6) == {"triton"}
+    full = {"numba", "llguidance", "prometheus_client", "filelock"}
+    assert {"fastapi", "uvicorn", "openai"} <= asked(8) - asked(7)
+    assert full <= asked(-1) - asked(8)  # a track
 
 
 @pytest.mark.parametrize("words", [["course", "diff", "7"], ["phase1_naive", "熊猫 🐼"]])
@@ -113,8 +106,17 @@ def test_output_can_be_piped_under_a_windows_code_page(words):
 
 
 def first_cell(phase):
-    cells = json.loads((phase.path / "lesson.ipynb").read_bytes())["cells"]
+    cells = json.loads(phase.lesson.read_bytes())["cells"]
     return next("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+@pytest.mark.parametrize("track", [u for u in all_units() if u.track], ids=lambda u: u.track)
+def test_a_tracks_first_cell_goes_to_the_engine_and_may_run_twice(track, monkeypatch):
+    monkeypatch.chdir(track.lesson.parent)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for _ in range(2):
+        exec(first_cell(track), {})
+        assert track.path.samefile(os.getcwd())
 
 
 @each_phase
@@ -126,7 +128,7 @@ def test_every_lesson_has_the_same_first_cell_which_does_nothing_here(phase, tmp
 
 
 def test_colab_keeps_the_packages_that_it_has_loaded():
-    packages = colab.packages(find_phase(8))
+    packages = colab.packages(find_phase("electives"))
     assert {"numpy", "matplotlib", "torch>=2.11", "triton"} <= set(packages)
     assert {"numba", "fastapi", "openai"} <= set(map(name_of, packages))
 

@@ -51,4 +51,4 @@ jobs:
       - run: python -m course ladder
       - run: python -m pytest
       - run: python scripts/install.py requirements-dev.txt
-      - run: python -m pytest --nbval-lax --nbval-current-env phase*/lesson.ipynb
+      - run: python -m pytest --nbval-lax --nbval-current-env phase*/lesson.ipynb electives/lessons/*.ipynb

@@ -8,7 +8,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 
 from .. import CourseError
-from ..chapters import read_chapters
+from ..chapters import taught_in
 from ..phases import Phase
 
 Cell = dict[str, Any]
@@ -32,19 +32,20 @@ def title_of(cells: list[Cell]) -> str:
     return str(cells[0]["source"].partition("\n")[0].lstrip("# "))
 
 
+def file_of(phase: Phase) -> str:
+    return phase.lesson.relative_to(phase.path.parent).as_posix()
+
+
 def read_lesson(phase: Phase) -> Lesson:
-    where = f"{phase.name}/lesson.ipynb"
+    where = file_of(phase)
     try:
-        saved = json.loads((phase.path / "lesson.ipynb").read_bytes())["cells"]
+        saved = json.loads(phase.lesson.read_bytes())["cells"]
     except (ValueError, KeyError) as error:
         raise CourseError(f"{where} is not a notebook: {error}") from None
     if all(not cell.get("outputs") for cell in saved):
         raise CourseError(f"{where} was saved without its outputs: run `make notebooks`")
     opening, *sections = cut([cell | {"source": "".join(cell["source"])} for cell in saved])
-    names, titles = (
-        [chapter.name for chapter in read_chapters(phase) if not chapter.plumbing],
-        list(map(title_of, sections)),
-    )
+    names, titles = [chapter.name for chapter in taught_in(phase)], list(map(title_of, sections))
     if titles[len(names) : len(names) + 1] != [CLOSING]:
         raise CourseError(
             f"{where} needs a `## ` section for each of its {len(names)} chapters, and then "

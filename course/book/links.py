@@ -58,7 +58,7 @@ class Links:
     pages: dict[str, str]  # a path in the repository, with or without "#anchor" -> the book's
 
     def rewrite(self, text: str, file: str) -> str:
-        """Redirect the links in Markdown from `file`. Its page lies in the same folder."""
+        """Redirect the links in Markdown from `file`. Its page lies in its outermost folder."""
         for block in MarkdownIt().enable("table").parse(text):
             for token in block.children or ():
                 if token.type == "link_open":
@@ -73,10 +73,11 @@ class Links:
         anchor = f"#{url.fragment}" if url.fragment else ""
         if not (self.root / path).exists():
             raise CourseError(f"{file} links to {address}, which does not exist")
+        here = folder.partition("/")[0] or "."
         if path + anchor in self.pages:
-            new = posixpath.relpath(self.pages[path + anchor], folder or ".")
+            new = posixpath.relpath(self.pages[path + anchor], here)
         elif path in self.pages:
-            new = posixpath.relpath(self.pages[path], folder or ".") + anchor
+            new = posixpath.relpath(self.pages[path], here) + anchor
         elif self.remote:
             new = self.remote.file(path) + anchor
         else:  # there is nowhere to go, so only the link's words stay

@@ -1,4 +1,4 @@
-"""The book's sources: the README, each phase with its chapters, and docs/."""
+"""The book's sources: the README, each phase and track with its chapters, and docs/."""
 
 import json
 import re
@@ -6,20 +6,22 @@ from html import escape
 from pathlib import Path
 
 from ..changes import ChangedFile, count_lines, engine_changes
+from ..chapters import all_units, read_tracks, units_of
 from ..homework.tasks import Exercise, read_exercises
 from ..phases import Phase, all_phases, read_files
 from ..steps import Files, Step, steps_of
 from .engine_map import draw_engine
-from .lessons import Cell, Lesson, markdown, read_lesson, title_of
+from .lessons import Cell, Lesson, file_of, markdown, read_lesson, title_of
 from .links import Links, find_remote
 
 PLUMBING = "This step is plumbing: it has tests and a diff, but no lesson or exercise."
-CLOSING_PAGE = "check_yourself"
+TRACKS = "These carry the engine on from the last phase. Take the tracks in any order."
+NO_TRACK = "These steps teach nothing new about inference. Each has its tests and its diff."
 LANGUAGE = {"language_info": {"name": "python", "pygments_lexer": "python"}}
 
 
 def sources(root: Path) -> Files:
-    lessons = {phase: read_lesson(phase) for phase in all_phases(root)}
+    lessons = {phase: read_lesson(phase) for phase in all_units(root)}
     docs = {f"docs/{name}": content for name, content in read_files(root / "docs").items()}
     readme = (root / "README.md").read_text(encoding="utf-8")
     links = Links(root, find_remote(root), page_table(lessons, docs))
@@ -29,30 +31,68 @@ def sources(root: Path) -> Files:
     manual = sorted((name for name in docs if name.endswith(".md")), key=readme.rfind)
     for name in manual:
         files[name] = links.rewrite(docs[name].decode("utf-8"), name).encode()
-    course = [f"{phase.name}/index" for phase in lessons]
+    course = [*(f"{phase.name}/index" for phase in all_phases(root)), "chapters"]
     contents = toctree(course, ":hidden:", ":caption: The course")
     contents += toctree(manual, ":hidden:", ":caption: The manual")
     files["index.md"] = (links.rewrite(readme, "README.md") + contents).encode()
-    for phase, lesson in lessons.items():
-        for name, cells in phase_pages(phase, lesson, links).items():
+    files["chapters.md"] = chapter_list(root).encode()
+    for phase in all_phases(root):
+        for name, cells in phase_pages(phase, lessons, links).items():
             notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": LANGUAGE, "cells": cells}
             files[f"{phase.name}/{name}.ipynb"] = json.dumps(notebook).encode()
     return files
 
 
+def opening_page(unit: Phase) -> str:
+    return unit.track or "index"
+
+
 def page_table(lessons: dict[Phase, Lesson], docs: Files) -> dict[str, str]:
     pages = {"README.md": "index.md"} | {name: name for name in docs if name.endswith(".md")}
-    for phase, lesson in lessons.items():
-        for alias in "", "/README.md", "/lesson.ipynb":
-            pages[phase.name + alias] = f"{phase.name}/index.ipynb"
+    for unit, lesson in lessons.items():
+        pages[unit.name] = pages[f"{unit.name}/README.md"] = f"{unit.name}/index.ipynb"
+        pages[file_of(unit)] = f"{unit.name}/{opening_page(unit)}.ipynb"
         for name, cells in lesson.chapters.items():
             anchor = title_of(cells).replace(" ", "-")  # as Jupyter makes it
-            pages[f"{phase.name}/lesson.ipynb#{anchor}"] = f"{phase.name}/{name}.ipynb"
+            pages[f"{file_of(unit)}#{anchor}"] = f"{unit.name}/{name}.ipynb"
     return pages
 
 
-def phase_pages(phase: Phase, lesson: Lesson, links: Links) -> dict[str, list[Cell]]:
-    file = f"{phase.name}/lesson.ipynb"
+def chapter_list(root: Path) -> str:
+    parts = ["# All chapters", "Each with the lines that it adds to the engine, and removes."]
+    for phase in all_phases(root):
+        rows = ["| Chapter | Subject | Lines |", "|---|---|--:|"]
+        for step in steps_of(phase):
+            chapter, (added, removed) = step.chapter, count_lines(engine_changes([step]))
+            link = f"[`{chapter.name}`]({phase.name}/{chapter.name}.ipynb)"
+            kind = "plumbing" if chapter.plumbing else chapter.track
+            subject = f"{chapter.title} ({kind})" if kind else chapter.title
+            rows.append(f"| {link} | {subject} | +{added:,} −{removed:,} |")
+        parts += [f"## {phase.title.capitalize()}", "\n".join(rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def phase_pages(phase: Phase, lessons: dict[Phase, Lesson], links: Links) -> dict[str, list[Cell]]:
+    plumbing = [step for step in steps_of(phase) if step.chapter.plumbing]
+    pages = {
+        step.chapter.name: chapter_page(step, [markdown(f"# {step.chapter.title}\n{PLUMBING}")], [])
+        for step in plumbing
+    }
+    if tracks := read_tracks(phase):
+        contents = toctree([*tracks, "plumbing"], ":maxdepth: 2")
+        pages["index"] = [markdown(f"# Electives\n\n{TRACKS}{contents}")]
+        pages["plumbing"] = [markdown(f"# Plumbing\n\n{NO_TRACK}{toctree(names_of(plumbing))}")]
+    for unit in units_of(phase):
+        pages |= lesson_pages(unit, lessons[unit], links)
+    return pages
+
+
+def names_of(steps: list[Step]) -> list[str]:
+    return [step.chapter.name for step in steps]
+
+
+def lesson_pages(unit: Phase, lesson: Lesson, links: Links) -> dict[str, list[Cell]]:
+    file = file_of(unit)
 
     def linked(cells: list[Cell]) -> list[Cell]:
         return [
@@ -65,33 +105,35 @@ def phase_pages(phase: Phase, lesson: Lesson, links: Links) -> dict[str, list[Ce
         where += f" [Its source]({links.remote.file(file)}) is online."
         if colab := links.remote.colab(file):
             where += f" You can also [open it in Colab]({colab})."
-    names = [step.chapter.name for step in steps_of(phase)]
-    contents = toctree([*names, CLOSING_PAGE], ":maxdepth: 1", ":caption: Chapters")
+    steps = [step for step in steps_of(unit) if step.chapter.track == unit.track]
+    closing = f"check_{unit.track or 'yourself'}"
+    contents = toctree([*names_of(steps), closing], ":maxdepth: 1", ":caption: Chapters")
     pages = {
-        "index": [*linked(lesson.opening), markdown(where + contents)],
-        CLOSING_PAGE: linked(lesson.closing),
+        opening_page(unit): [*linked(lesson.opening), markdown(where + contents)],
+        closing: linked(lesson.closing),
     }
-    exercises = read_exercises(phase)
-    for step in steps_of(phase):
-        plumbing = [markdown(f"# {step.chapter.title}\n{PLUMBING}")]
-        first, *rest = linked(lesson.chapters.get(step.chapter.name, plumbing))
-        heading, _, text = first["source"].partition("\n")
-        changes = engine_changes([step])
-        diagram = f"```{{container}} no-search\n{draw_engine(step, changes)}\n```"
-        own = [exercise for exercise in exercises if exercise.chapter == step.chapter.name]
-        pages[step.chapter.name] = [
-            markdown(f"{heading}\n\n{diagram}\n\n{text}"),
-            *rest,
-            *([markdown(exercise_section(phase, own))] if own else []),
-            markdown(diff_section(step, changes)),
-        ]
+    exercises = read_exercises(unit)
+    for step in (step for step in steps if not step.chapter.plumbing):
+        name = step.chapter.name
+        own = [exercise for exercise in exercises if exercise.chapter == name]
+        homework = [markdown(exercise_section(unit, own))] if own else []
+        pages[name] = chapter_page(step, linked(lesson.chapters[name]), homework)
     return pages
+
+
+def chapter_page(step: Step, section: list[Cell], homework: list[Cell]) -> list[Cell]:
+    first, *rest = section
+    heading, _, text = first["source"].partition("\n")
+    changes = engine_changes([step])
+    diagram = f"```{{container}} no-search\n{draw_engine(step, changes)}\n```"
+    opening = markdown(f"{heading}\n\n{diagram}\n\n{text}")
+    return [opening, *rest, *homework, markdown(diff_section(step, changes))]
 
 
 def exercise_section(phase: Phase, exercises: list[Exercise]) -> str:
     parts = [
         "## Exercises",
-        f"`python -m course homework {phase.number} --out DIR` writes this phase with these "
+        f"`python -m course homework {phase.words} --out DIR` writes the engine with these "
         "functions left for you, and `python -m course grade DIR` scores them.",
     ]
     for exercise in exercises:
@@ -105,7 +147,7 @@ def exercise_section(phase: Phase, exercises: list[Exercise]) -> str:
 
 
 def diff_section(step: Step, changes: list[ChangedFile]) -> str:
-    which = f"{step.phase.number} --chapter {step.chapter.name}"
+    which = f"{step.phase.key} --chapter {step.chapter.name}"
     parts = [
         "## The diff",
         step.chapter.look_for,

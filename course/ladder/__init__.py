@@ -1,4 +1,4 @@
-"""`python -m course ladder`: one workload through every phase.
+"""`python -m course ladder`: one workload through every phase, and then the electives.
 
 Every rung must give the same tokens. What changes is the work it takes to get them.
 """
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--{name.replace('_', '-')} must be at least 1, got {value}")
     workload = make_workload(args.model, args.requests, args.max_tokens)
     rungs = switch_rungs(workload) if args.switches else phase_rungs()
-    rungs = [rung for rung in rungs if args.model == "tiny" or rung.phase >= 6]
+    rungs = [rung for rung in rungs if args.model == "tiny" or rung.step.phase.number >= 6]
     print(f"{args.requests} requests for a story, after one shared example. Greedy, 8 at a time.\n")
     print(HEADER)
     results: list[Result] = []

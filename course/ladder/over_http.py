@@ -1,16 +1,25 @@
-"""The last rung: the same prompts, sent to a real server."""
+"""The same prompts, sent to a real server."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from typing import Any
 
-import httpx2
-
-from phase8_serving.stepllm.server.app import ServerConfig
 from phase8_serving.stepllm.server.run import WebServer
 
-from .rungs import Answer
+Answer = Callable[[list[list[int]], int], list[list[int]]]  # prompts, max_tokens -> token ids
+
+
+def complete(url: str, body: dict[str, Any]) -> list[str]:
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        reply = connection.getresponse()
+        if reply.status != 200:
+            raise ValueError(f"the server refused the workload: {reply.read().decode()}")
+        return [choice["text"] for choice in json.load(reply)["choices"]]
 
 
 @contextmanager
@@ -25,23 +34,17 @@ def through_a_server(llm: Any) -> Iterator[Answer]:
 
     def answer(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         body = {"prompt": prompts, "max_tokens": max_tokens, "temperature": 0}
-        call = caller.submit(client.post, "/v1/completions", json=body | {"repetition_penalty": 1})
+        call = caller.submit(complete, web.url, body | {"repetition_penalty": 1})
         call.add_done_callback(lambda _: web.engine_loop.stop())
         # As in `stepllm serve`, the engine keeps the main thread. On another it would get a second
         # team of OpenMP workers, which competes with the first.
         web.engine_loop.run()
-        reply = call.result()
-        if reply.is_error:
-            raise ValueError(f"the server refused the workload: {reply.text}")
+        texts = call.result()
         outputs = [finished[tuple(prompt)] for prompt in prompts]
-        if [choice["text"] for choice in reply.json()["choices"]] != [o.text for o in outputs]:
+        if texts != [output.text for output in outputs]:
             raise ValueError("the server's text is not the engine's")
         return [output.token_ids for output in outputs]
 
     llm.engine.step = noting_step
-    with (
-        ThreadPoolExecutor(1) as caller,
-        WebServer(llm, ServerConfig(), "127.0.0.1", 0).running() as web,
-        httpx2.Client(base_url=web.url, timeout=None, trust_env=False) as client,
-    ):
+    with ThreadPoolExecutor(1) as caller, WebServer(llm, "127.0.0.1", 0).running() as web:
         yield answer

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ..engines import import_engine
-from ..phases import find_phase
-from ..steps import find_step
+from ..phases import ELECTIVES, find_phase
+from ..steps import Step, all_steps, find_step
+from .over_http import Answer, through_a_server
 
 SLOTS = 8
 EXAMPLE = (
@@ -19,8 +20,6 @@ EXAMPLE = (
     "Tom looked at the moon and sang a song. The whole forest loved it."
 )
 HEROES = ["fox", "panda", "cat", "robot", "whale", "king", "bee", "dog", "dragon", "mouse", "girl"]
-
-Answer = Callable[[list[list[int]], int], list[list[int]]]  # prompts, max_tokens -> token ids
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,11 @@ class Workload:
 @dataclass(frozen=True)
 class Rung:
     label: str
-    phase: int
+    step: Step
     options: dict[str, Any] = field(default_factory=dict)
     samples: int = 1  # answer fewer prompts, this many times each
     fork: bool = False  # through `n`, not by repeating the prompt
-    chapter: str | None = None  # whose step runs it; None: the phase's last
+    over_http: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,16 @@ class Result:
         return self.answers == [first.answers[index] for index in self.prompt_indices]
 
 
-def engine_of(phase: int, module: str = "") -> Any:
+def end_of(phase: int | str) -> Step:
+    return find_step(find_phase(phase), None)
+
+
+def step_of(chapter: str) -> Step:
+    (step,) = [step for step in all_steps() if step.chapter.name == chapter]
+    return step
+
+
+def engine_of(phase: int | str, module: str = "") -> Any:
     return importlib.import_module(f"{find_phase(phase).name}.stepllm{module}")
 
 
@@ -75,8 +83,12 @@ def make_workload(model: str, requests: int, max_tokens: int) -> Workload:
 
 
 def phase_rungs() -> list[Rung]:
-    names = "naive", "sampling", "KV cache", "scheduler", "paging", "real models", "kernels", "HTTP"
-    return [Rung(f"{phase} {name}", phase) for phase, name in enumerate(names, start=1)]
+    names = "naive", "sampling", "KV cache", "scheduler", "paging", "real models", "tiles", "HTTP"
+    rungs = [
+        Rung(f"{phase} {name}", end_of(phase), over_http=name == "HTTP")
+        for phase, name in enumerate(names, start=1)
+    ]
+    return [*rungs, Rung(ELECTIVES, end_of(ELECTIVES))]
 
 
 def switch_rungs(workload: Workload) -> list[Rung]:
@@ -87,35 +99,35 @@ def switch_rungs(workload: Workload) -> list[Rung]:
     plain = {} if tiny else unshared
     alone = {"max_num_seqs": 1}
 
-    def early(label: str, phase: int, chapter: str, options: dict[str, Any], **more: Any) -> Rung:
+    def early(label: str, chapter: str, options: dict[str, Any], **more: Any) -> Rung:
         """These steps cannot load another model. For that, phase 6 stands in, with its flags."""
-        if tiny:
-            return Rung(label, phase, options, chapter=chapter, **more)
-        return Rung(label, 6, options, **more)
+        return Rung(label, step_of(chapter) if tiny else end_of(6), options, **more)
 
     chunks = {"max_num_batched_tokens": 32}
     swapping = {"preemption_mode": "swap"}
+    drafting = end_of(ELECTIVES)  # which has its kernels compiled already
     rungs = [
-        Rung("no cache", 2),
-        Rung("kv_cache", 3, chapter="kv_cache"),
-        Rung("static_batching", 3),
-        early("continuous_batching", 4, "continuous_batching", plain),
-        early("chunked_prefill, 32 a step", 4, "chunked_prefill", plain | chunks),
-        Rung("preemption, small cache", 4, small),
-        Rung("paging", 5, chapter="paging"),
-        early("prefix_cache", 5, "prefix_cache", {}),
-        early("4 copies of a prompt", 5, "prefix_cache", unshared, samples=4),
-        early("copy_on_write, n=4", 5, "copy_on_write", unshared, samples=4, fork=True),
-        early("small cache, recompute", 5, "copy_on_write", unshared | small),
-        early("small cache, swap", 5, "swap", unshared | small | swapping),
-        Rung("reference kernels", 6),
-        Rung("matmul", 7, chapter="matmul"),
-        Rung("flash_attention", 7, chapter="flash_attention"),
-        Rung("fused_kernels", 7, chapter="fused_kernels"),
-        Rung("tensor_parallel, 2 ranks", 7, {"tensor_parallel_size": 2}, chapter="tensor_parallel"),
-        Rung("one at a time", 7, alone, chapter="tensor_parallel"),
-        Rung("speculative, n-gram", 7, alone | {"speculative_model": "ngram"}),
-        Rung("speculative, tiny-draft", 7, alone | {"speculative_model": "tiny-draft"}),
+        Rung("no cache", end_of(2)),
+        Rung("kv_cache", step_of("kv_cache")),
+        Rung("static_batching", end_of(3)),
+        early("continuous_batching", "continuous_batching", plain),
+        early("chunked_prefill, 32 a step", "chunked_prefill", plain | chunks),
+        Rung("preemption, small cache", end_of(4), small),
+        Rung("paging", step_of("paging")),
+        early("prefix_cache", "prefix_cache", {}),
+        early("4 copies of a prompt", "prefix_cache", unshared, samples=4),
+        early("copy_on_write, n=4", "copy_on_write", unshared, samples=4, fork=True),
+        early("small cache, recompute", "copy_on_write", unshared | small),
+        early("small cache, swap", "swap", unshared | small | swapping),
+        Rung("reference kernels", end_of(6)),
+        Rung("flash_attention", step_of("flash_attention")),
+        Rung("tensor_parallel, 2 ranks", step_of("tensor_parallel"), {"tensor_parallel_size": 2}),
+        Rung("matmul", step_of("matmul")),
+        Rung("cpu_attention", step_of("cpu_attention")),
+        Rung("fused_kernels", step_of("fused_kernels")),
+        Rung("one at a time", drafting, alone),
+        Rung("speculative, n-gram", drafting, alone | {"speculative_model": "ngram"}),
+        Rung("speculative, tiny-draft", drafting, alone | {"speculative_model": "tiny-draft"}),
     ]
     if reason := engine_of(7, ".tensor_parallel.group").why_unavailable():
         print(f"tensor_parallel is left out: {reason}.")
@@ -127,11 +139,11 @@ def switch_rungs(workload: Workload) -> list[Rung]:
 @contextmanager
 def started(rung: Rung, model: str) -> Iterator[tuple[Any, Answer]]:
     """A new engine, and the function that puts prompts through it."""
-    stepllm = import_engine(find_step(find_phase(rung.phase), rung.chapter))
+    stepllm = import_engine(rung.step)
     known = {setting.name for setting in fields(stepllm.engine_config.EngineConfig)}
     usual = {"trace": True, "max_num_seqs": SLOTS, "device": "cpu"}
     llm = stepllm.LLM(model, **{k: v for k, v in usual.items() if k in known} | rung.options)
-    settings = ({"temperature": 0} if rung.phase >= 2 else {}) | (
+    settings = ({"temperature": 0} if rung.step.phase.number >= 2 else {}) | (
         {"n": rung.samples} if rung.fork else {}
     )
 
@@ -143,12 +155,7 @@ def started(rung: Rung, model: str) -> Iterator[tuple[Any, Answer]]:
     with ExitStack() as stack:
         if hasattr(llm, "close"):
             stack.callback(llm.close)
-        if rung.phase == 8:
-            from .over_http import through_a_server
-
-            yield llm, stack.enter_context(through_a_server(llm))
-        else:
-            yield llm, answer
+        yield llm, stack.enter_context(through_a_server(llm)) if rung.over_http else answer
 
 
 def climb(rung: Rung, workload: Workload, repeats: int) -> Result:

@@ -1,4 +1,4 @@
-"""`python -m course race`: the last phase beside its peers, on the same machine in the same run."""
+"""`python -m course race`: the full engine beside its peers, on one machine in one run."""
 
 import argparse
 import json
