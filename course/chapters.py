@@ -2,7 +2,7 @@
 
 import tomllib
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,10 @@ class Chapter:
     @property
     def test_file(self) -> str:
         return f"test_{self.name}.py"
+
+    @cached_property
+    def folders(self) -> tuple[str, ...]:
+        return tuple(entry for entry in self.files if entry.endswith("/"))
 
     def place_of(self, file: str) -> int | None:
         """Where a file, such as "stepllm/engine.py", comes in the list."""

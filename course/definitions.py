@@ -2,6 +2,7 @@
 
 import ast
 import io
+from functools import cache
 
 
 def split_lines(text: str) -> list[str]:
@@ -11,13 +12,17 @@ def split_lines(text: str) -> list[str]:
 
 def definition_at(source: str, line: int) -> str:
     """Such as "Engine.step". It is empty outside any, and in a file that is not yet Python."""
+    return ".".join(name for name, first, last in _spans(source) if first <= line <= last)
+
+
+@cache  # a file is asked about once for each of its hunks
+def _spans(source: str) -> list[tuple[str, int, int]]:
     try:
         nodes = ast.walk(ast.parse(source))  # outermost first
     except SyntaxError:
-        return ""
-    return ".".join(
-        node.name
+        return []
+    return [
+        (node.name, node.lineno, node.end_lineno or node.lineno)
         for node in nodes
         if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-        and node.lineno <= line <= (node.end_lineno or node.lineno)
-    )
+    ]

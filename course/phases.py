@@ -91,9 +91,11 @@ def read_files(folder: Path) -> dict[str, bytes]:
     files = {}
     for place, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-        for path in (Path(place, name) for name in names if not name.startswith(".")):
-            if path.is_file():
-                files[path.relative_to(folder).as_posix()] = path.read_bytes()
+        inside = Path(place).relative_to(folder).parts
+        for name in names:
+            if not name.startswith(".") and os.path.isfile(path := os.path.join(place, name)):
+                with open(path, "rb") as file:
+                    files["/".join((*inside, name))] = file.read()
     return dict(sorted(files.items()))
 
 

@@ -59,7 +59,7 @@ class Step:
         return previous.files() if (previous := self.previous()) else {}
 
     def lists(self, file: str) -> bool:
-        return self.chapter.place_of(file) is not None
+        return file in self.chapter.files or file.startswith(self.chapter.folders)
 
 
 def stored_in(folder: Path) -> Files:

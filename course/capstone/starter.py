@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ..homework.handout import SET_UP
 from ..homework.starter import IGNORED, INSTALLER, checks, read_sources
-from ..phases import ELECTIVES, ROOT, find_phase
+from ..phases import ROOT, all_phases
 from ..requirements import used_by
 
 FORMAT_VERSION = 1
 MANIFEST = "capstone.json"
 HERE = Path(__file__).parent
-PHASE = find_phase(ELECTIVES)
+PHASE = all_phases()[-1]  # the electives
 TINY = PHASE.engine / "tiny"
 
 
