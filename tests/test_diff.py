@@ -1,7 +1,9 @@
+import io
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 
@@ -105,15 +107,22 @@ def text_files(files):
     return {name: content for name, content in files.items() if not is_binary(content)}
 
 
+@pytest.fixture(scope="module")
+def patches():
+    printed = {step: io.StringIO() for step in all_steps()}
+    for step, text in printed.items():
+        with redirect_stdout(text):
+            assert main(["diff", step.phase.key, "--chapter", step.chapter.name]) == 0
+    return {step: text.getvalue().encode() for step, text in printed.items()}
+
+
 @pytest.mark.parametrize("tool", [["git", "apply"], ["patch", "-p1", "--fuzz=0"]], ids=str)
-def test_the_real_chapters_patches_build_every_phase_byte_for_byte(tool, tmp_path, capsys):
+def test_the_real_chapters_patches_build_every_phase_byte_for_byte(tool, patches, tmp_path):
     if not shutil.which(tool[0]):
         pytest.skip(f"{tool[0]} is not installed")
     git(tmp_path, "init")
     git(tmp_path, "config", "core.autocrlf", "false")
-    for step in all_steps():
-        assert main(["diff", step.phase.key, "--chapter", step.chapter.name]) == 0
-        patch = capsys.readouterr().out.encode()
+    for step, patch in patches.items():
         subprocess.run(tool, input=patch, cwd=tmp_path, check=True, capture_output=True)
         if step.is_last:
             assert read_files(tmp_path / "stepllm") == text_files(read_files(step.phase.engine))

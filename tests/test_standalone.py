@@ -10,7 +10,7 @@ import pytest
 from course.phases import all_phases
 
 PHASES = [
-    pytest.param(phase, id=phase.name, marks=() if phase.number == 3 else pytest.mark.slow)
+    pytest.param(phase, id=phase.name, marks=() if phase.number == 1 else pytest.mark.slow)
     for phase in all_phases()
 ]
 
