@@ -29,17 +29,19 @@ def versions(files: Files) -> dict[str, Version]:
 
 def selected(root: Path = ROOT) -> list[str]:
     """From the last folder to the first, so that the workers finish on quick files."""
-    covered: set[Version] = set()
-    chosen = []
-    for phase in reversed(all_phases(root)):
-        earlier = phase.previous()
-        for name, version in versions(stored_in(phase.path)).items():
-            if version not in covered or not (earlier and (earlier.path / name).exists()):
-                chosen.append(f"{phase.name}/{name}")
-            covered.add(version)
-        if (phase.path / EXERCISES).is_dir():
-            chosen.append(f"{phase.name}/{EXERCISES}")
-    return chosen
+    phases = all_phases(root)
+    found = {phase: versions(stored_in(phase.path)) for phase in phases}
+    chosen = {phases[-1]: list(found[phases[-1]])}
+    for phase, before in zip(phases[:-1], [{}, *found.values()], strict=False):
+        chosen[phase] = [name for name in found[phase] if name not in before]
+    covered = {found[phase][name] for phase in phases for name in chosen[phase]}
+    paths = []
+    for phase in reversed(phases):
+        chosen[phase] += [name for name, version in found[phase].items() if version not in covered]
+        covered.update(found[phase].values())
+        chosen[phase] += [EXERCISES] if (phase.path / EXERCISES).is_dir() else []
+        paths += [f"{phase.name}/{name}" for name in chosen[phase]]
+    return paths
 
 
 if __name__ == "__main__":
