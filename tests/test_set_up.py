@@ -92,13 +92,13 @@ def test_a_homework_folder_asks_only_for_what_its_phase_uses():
 
     early = {"torch", "numpy", "safetensors", "tqdm", "pytest", "hypothesis"}
     assert asked(4) == early | {"transformers", "tokenizers"}  # which the tests compare with
-    assert asked(7) - asked(6) == {"triton"}
+    assert asked(7) - asked(6) == {"triton", "psutil"}
     full = {"numba", "llguidance", "prometheus_client", "filelock"}
     assert {"fastapi", "uvicorn", "openai"} <= asked(8) - asked(7)
     assert full <= asked(-1) - asked(8)  # a track
 
 
-@pytest.mark.parametrize("words", [["course", "diff", "7"], ["phase1_naive", "熊猫 🐼"]])
+@pytest.mark.parametrize("words", [["course", "diff", "0"], ["phase1_naive", "熊猫 🐼"]])
 def test_output_can_be_piped_under_a_windows_code_page(words):
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}
     printed = subprocess.check_output([sys.executable, "-m", *words], cwd=ROOT, env=env)
