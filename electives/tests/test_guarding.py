@@ -351,6 +351,13 @@ def test_a_client_that_leaves_frees_its_blocks_and_its_place(stream):
     assert blocks_in_use(llm) == 0 and llm.stats.generated_tokens < LONG["max_tokens"]
 
 
+def test_a_request_gives_back_the_place_of_each_of_its_answers():
+    llm = LLM(attention_backend="reference", max_num_seqs=4)
+    with background_server(llm, max_queue=0) as url, http(url) as client:
+        replies = [client.post(TEXT, json=VALID[TEXT] | {"n": 2}) for _ in range(4)]
+    assert [reply.status_code for reply in replies] == [200] * 4
+
+
 def test_a_client_that_never_reads_delays_neither_the_others_nor_the_shutdown(monkeypatch):
     monkeypatch.setattr(run, "GRACE_SECONDS", 0.2)
     llm = LLM()

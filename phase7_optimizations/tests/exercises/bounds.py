@@ -1,20 +1,9 @@
 """Kernels check no bounds, so a slip in one may do harm only now and then. Here it always fails."""
 
-from types import FunctionType
 from unittest.mock import patch
 
-import numba
 import numpy as np
 import torch
-
-
-def checked(kernel, **replacements):
-    """A copy of a Numba function that raises IndexError, and may see other global names."""
-    if not hasattr(kernel, "py_func"):  # with NUMBA_DISABLE_JIT=1, Python does the checking
-        return kernel
-    plain = kernel.py_func
-    copy = FunctionType(plain.__code__, plain.__globals__ | replacements, None, plain.__defaults__)
-    return numba.jit(copy, **kernel.targetoptions | {"boundscheck": True})
 
 
 def launch(kernel, grid, *args):
