@@ -17,7 +17,7 @@ from .streaming import stream
 
 def checkpoint(llm: LLM, name: str) -> None:
     stored, model = read_checkpoint(find_model(name)), llm.engine.runner.model
-    print(f"\n1. A {model.config.architecture} checkpoint, run by {type(model).__name__}:")
+    print("\n1. The checkpoint's weights:")
     for place, tensors in ("on disk", [*stored.values()]), ("in memory", [*model.parameters()]):
         size = sum(tensor.nbytes for tensor in tensors) / 2**20
         print(f"   {place:>14}: {len(tensors)} tensors, {size:,.1f} MiB")

@@ -6,7 +6,7 @@ Shapes = dict[str, list[int]]  # a tensor's name -> its shape
 
 
 def key_map(stored: Shapes, ours: Shapes, links: list[tuple[str, str]], title: str) -> None:
-    """Two columns of tensors, with an arrow from each stored one to the parameters it fills."""
+    """Two columns of tensors, with an arrow from each stored one to the parameter it fills."""
     rows = max(len(stored), len(ours))
     _, ax = plt.subplots(figsize=(9.5, 0.9 + 0.23 * rows))
     heights = []
@@ -14,12 +14,9 @@ def key_map(stored: Shapes, ours: Shapes, links: list[tuple[str, str]], title: s
         heights.append({name: i * (rows - 1) / (len(shapes) - 1) for i, name in enumerate(shapes)})
         ax.text(x, -1.2, f"in the {heading}", ha=align, va="center", weight="bold")
         for name, shape in shapes.items():
-            used = any(link[x] == name for link in links)
-            label = f"{name} {shape}" if used else f"(unused) {name} {shape}"
-            ax.text(x, heights[x][name], label, ha=align, va="center", size=9)
+            ax.text(x, heights[x][name], f"{name} {shape}", ha=align, va="center", size=9)
     for source, target in links:
-        colour = "C0" if stored[source] == ours[target] else "C3"
-        arrow = {"arrowstyle": "->", "color": colour, "linestyle": "-" if colour == "C0" else "--"}
+        arrow = {"arrowstyle": "->", "color": "C0"}
         ax.annotate("", (1, heights[1][target]), (0, heights[0][source]), arrowprops=arrow)
     ax.set(xlim=(-4.4, 5.2), ylim=(rows - 0.5, -2), title=title)
     ax.axis("off")
@@ -83,96 +80,3 @@ def number_formats(formats: dict[str, tuple[int, int]]) -> None:
     ax.set(xlabel="bits", xticks=range(0, 33, 8))
     ax.set_title("To fit in 16 bits, bfloat16 gives up digits, and float16 gives up range too")
     ax.legend(loc="lower right")
-
-
-def scoring_rows(tokens: list[str], budget: int) -> None:
-    """A prompt in chunks, with an arrow from each position's logits to the token they score."""
-    _, ax = plt.subplots(figsize=(8, 2.3))
-    for position, token in enumerate(tokens):
-        step, last = position // budget, position == len(tokens) - 1
-        box = {"boxstyle": "round", "facecolor": f"C{step}", "alpha": 0.3}
-        ax.text(position, 1, token.strip(), ha="center", va="center", bbox=box)
-        ax.text(position, 0, f"row {position}\nstep {step + 1}", ha="center", va="center", bbox=box)
-        arrow = {"arrowstyle": "->", "linestyle": "--" if last else "-"}
-        ax.annotate("", (position + 0.9, 0.85), (position + 0.1, 0.27), arrowprops=arrow)
-    ax.text(len(tokens), 1, "(sampled)", ha="center", va="center")
-    ax.set(xlim=(-0.5, len(tokens) + 0.5), ylim=(-0.35, 1.3), xticks=[])
-    ax.set_title("Each row of logits scores the next token, even one that belongs to the next step")
-    ax.set_yticks([0, 1], ["logits", "tokens"])
-    ax.tick_params(length=0)
-    ax.spines[:].set_visible(False)
-
-
-def surprises(texts: dict[str, list[tuple[str, float]]], title: str) -> None:
-    """For each text, a bar for the surprise at each of its tokens."""
-    figure, axes = plt.subplots(len(texts), figsize=(8, 2.2 * len(texts)), sharey=True)
-    for index, (ax, (name, tokens)) in enumerate(zip(axes, texts.items(), strict=True)):
-        ax.bar(range(len(tokens)), [surprise for _, surprise in tokens], color=f"C{index}")
-        labels = [token.strip() for token, _ in tokens]
-        ax.set_xticks(range(len(tokens)), labels, rotation=45, ha="right", rotation_mode="anchor")
-        ax.set(xlabel=f"tokens of the {name} text", ylabel="surprise (nats)")
-    figure.suptitle(title, size=11)
-
-
-def hand_speeds(ratios: dict[str, list[float]]) -> None:
-    """`ratios` holds each hand's speed over its speed in training, for each kind of scaling."""
-    _, ax = plt.subplots(figsize=(8, 2.8))
-    for (name, values), style in zip(ratios.items(), ("s--", "o-"), strict=True):
-        ax.plot(values, style, markersize=3, label=name)
-    ax.set(xlabel="hand, from the fastest to the slowest", ylabel="speed / trained speed")
-    ax.set(ylim=(0, 1.1), title="YaRN slows only the hands that would leave familiar angles")
-    ax.legend()
-
-
-def mixture(chosen: list[list[int]], num_experts: int) -> None:
-    """Tokens, their tasks in the order of the experts, and the way back."""
-    _, ax = plt.subplots(figsize=(8, 3))
-    k, last = len(chosen[0]), num_experts - 1
-
-    def box(x: int, y: float, text: str, colour: str) -> None:
-        style = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 2}
-        ax.text(x, y, text, ha="center", va="center", bbox=style)
-
-    for token, experts in enumerate(chosen):
-        y = (token + 0.5) * num_experts / len(chosen) - 0.5
-        for expert in experts:
-            ax.plot([0, 1, 2], [y, expert, y], color=f"C{token}")
-        box(0, y, f"token {token}", f"C{token}")
-        box(2, y, f"sum {token}", f"C{token}")
-    flat = [expert for experts in chosen for expert in experts]
-    for expert in range(num_experts):
-        tasks = [task for task, its in enumerate(flat) if its == expert]
-        text = f"tasks {', '.join(map(str, tasks))}" if tasks else "not read"
-        box(1, expert, f"expert {expert}: {text}", "black" if tasks else "C7")
-    ax.set(xlim=(-0.25, 2.25), ylim=(last + 0.5, -0.5))
-    ax.set_title(f"Each token visits {k} experts, and each expert runs at most once")
-    ax.axis("off")
-
-
-def choices(tokens: list[str], chosen: list[list[int]], num_experts: int, layer: int) -> None:
-    _, ax = plt.subplots(figsize=(8, 0.9 + 0.2 * len(tokens)))
-    for row, experts in enumerate(chosen):
-        ax.plot(experts, [row] * len(experts), "s", color="C0", markersize=8)
-    ax.set_yticks(range(len(tokens)), [token.strip() for token in tokens])
-    ax.set(xlabel=f"expert of layer {layer}", ylabel="token", xlim=(-0.7, num_experts - 0.3))
-    ax.invert_yaxis()
-    ax.grid(axis="y", alpha=0.3)
-    ax.set_title("Granite's router chooses afresh for every token")
-
-
-def experts_read(batches: list[int], touched: dict[str, list[float]], gb: list[float]) -> None:
-    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3))
-    for (name, counts), style in zip(touched.items(), ("o-", "--"), strict=True):
-        left.plot(batches, counts, style, label=name)
-    right.plot(batches, gb, "o-", label="Granite")
-    right.plot(
-        batches, [gb[0]] * len(gb), ":", color="C2", label="a dense model of its active size"
-    )
-    for ax, label in (left, "experts read in a layer"), (right, "weights read in a step (GB)"):
-        ax.set(xscale="log", xlabel="requests in the batch", ylabel=label, ylim=(0, None))
-        ax.set_xticks(batches, list(map(str, batches)))
-        ax.minorticks_off()
-        ax.legend(loc="lower right")
-    figure.suptitle(
-        f"A batch of {batches[-1]} reads {gb[-1] / gb[0]:.1f} times the bytes of one request"
-    )
