@@ -1,1 +1,1 @@
-"""Phase 7: the same engine on fast kernels, CUDA graphs, several devices and speculation."""
+"""Phase 7: FlashAttention, Triton kernels, CUDA graphs and tensor parallelism."""

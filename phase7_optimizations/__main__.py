@@ -1,36 +1,65 @@
-"""The fast path: python -m phase7_optimizations [--model NAME_OR_FOLDER] ["a prompt"]"""
+"""Attention in tiles: python -m phase7_optimizations [--model NAME_OR_FOLDER] ["a prompt"]"""
 
 import argparse
 import io
+import math
 import sys
-import time
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from timeit import repeat
 
-from tqdm import tqdm
+import torch
 
-from .stepllm import LLM, SamplingParams
-from .streaming import prompt_ids, stream
+from .counting import count
+from .stepllm import LLM
+from .stepllm.kernels.tiled_attention import TiledKVCache
+from .stepllm.model.batch import Batch, indices
+from .stepllm.model.kv_cache import KVCache
+from .stepllm.model.model_config import ModelConfig
+from .streaming import stream
+
+LENGTH, CHUNK, BLOCK = 4000, 512, 16  # in tokens
 
 
-def compare(model: str, prompts: list[list[int]], variants: dict[str, dict[str, Any]]) -> None:
-    """Answer the prompts under each set of options, and report against the first."""
-    params = SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
-    first = None
-    for name, options in tqdm(variants.items(), leave=False, disable=None):
-        with LLM(model, enable_prefix_caching=False, **options) as llm:
-            llm.generate([[0]], SamplingParams(max_tokens=1), use_tqdm=False)  # warm up
-            start = time.perf_counter()
-            results = llm.generate(prompts, params, use_tqdm=False)
-            speed = 32 * len(prompts) / (time.perf_counter() - start)
-        answers = [result.outputs[0].token_ids for result in results]
-        first = first or answers
-        same = "the same tokens" if answers == first else "other tokens"
-        calls = llm.stats.forward_calls - 1
-        tqdm.write(f"   {name:>16}: {speed:8,.1f} tokens a second, {calls:2} calls, {same}")
+def chunk_of_prompt(start: int, end: int) -> Batch:
+    """Those positions of a lone request, whose blocks are in order."""
+    positions = torch.arange(start, end)
+    return Batch(
+        token_ids=torch.zeros_like(positions),
+        positions=positions,
+        query_starts=indices([0, end - start]),
+        logit_rows=indices([]),
+        slots=positions,
+        seq_lens=indices([end]),
+        block_tables=torch.arange(math.ceil(end / BLOCK))[None],
+    )
+
+
+def prefill_cost(kind: type[KVCache], config: ModelConfig) -> tuple[int, float]:
+    """One layer's attention on made-up numbers: the most bytes in any step, and the seconds."""
+    cache = kind(replace(config, num_layers=1), BLOCK, math.ceil(LENGTH / BLOCK), 0)
+    heads = config.num_heads, config.num_kv_heads, config.num_kv_heads
+    most, seconds = 0, 0.0
+    for start in range(0, LENGTH, CHUNK):
+        end = min(start + CHUNK, LENGTH)
+        q, k, v = (torch.randn(end - start, each, config.head_dim) for each in heads)
+        step = partial(cache.attend, 0, q, k, v, chunk_of_prompt(start, end))
+        most = max(most, count(step).peak)
+        seconds += min(repeat(step, number=1, repeat=2))
+    return most, seconds
+
+
+def compare_attention(config: ModelConfig) -> None:
+    print(f"\nOne layer's attention on this CPU, over {LENGTH:,} tokens in chunks of {CHUNK}:")
+    whole, tiled = (prefill_cost(kind, config) for kind in (KVCache, TiledKVCache))
+    for name, (size, seconds) in ("a whole table", whole), ("in tiles", tiled):
+        print(f"   {name:>13}: {size / 2**20:6.1f} MiB of extra memory, {seconds * 1e3:5,.0f} ms")
+    memory, time = tiled[0] / whole[0], tiled[1] / whole[1]
+    print(f"   Tiles take {memory:.0%} of the memory and {time:.0%} of the time.")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Stream a model's answer on the fast path.")
+    parser = argparse.ArgumentParser(description="Stream an answer, then measure attention.")
     parser.add_argument("prompt", nargs="?", default="Tell me a story about a panda")
     parser.add_argument(
         "--model",
@@ -46,15 +75,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # a console may lack some characters
     try:
         with LLM(args.model, max_num_seqs=1) as llm:
-            result = stream(llm, args.prompt, args.max_tokens)
-            backend = llm.engine.runner.worker.backend.name
-            question = prompt_ids(llm, args.prompt)
-        print("\n1. Four requests at once, on plain PyTorch and on our kernels:")
-        backends = {name: {"attention_backend": name} for name in ("reference", backend)}
-        compare(args.model, [question] * 4, backends)
-        print("\n2. Asked the same again, with guesses looked up in the first answer:")
-        again = (question + result.outputs[0].token_ids)[-256:] + question
-        compare(args.model, [again], {"plain": {}, "speculative": {"speculative_model": "ngram"}})
+            stream(llm, args.prompt, args.max_tokens)
+            compare_attention(llm.engine.model_config)
     except ValueError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

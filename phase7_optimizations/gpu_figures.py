@@ -122,21 +122,3 @@ def timeline(operations: list[tuple[str, float, float]]) -> None:
         f"One layer on this CPU: {len(products)} of {len(bars)} operations"
         f" take {shares[0]:.0%} of the time"
     )
-
-
-def overlap() -> None:
-    """A diagram of who works when. Its lengths are not measurements."""
-    _, axes = plt.subplots(2, figsize=(8, 3.6))
-    titles = "In turns: the GPU waits for the host", "Overlapped: its queue is never empty"
-    for ax, title, period in zip(axes, titles, (14, 8), strict=True):
-        for step in range(3):
-            start, colour = 3 + step * period, ("C4", "C1", "C2")[step]
-            planned = start - 3 if period == 14 or step == 0 else start - 4
-            box(ax, (planned, 0, 3, 1), colour, f"plan\n{step + 1}")
-            box(ax, (start, 1.5, 8, 1), colour, f"forward {step + 1}")
-            box(ax, (start + 8, 0, 3, 1), colour, f"update\n{step + 1}")
-        ax.set(xlim=(-0.2, 42.2), ylim=(2.7, -0.2), xticks=[], title=title)
-        ax.set_yticks([0.5, 2], ["host", "GPU"])
-        ax.tick_params(length=0)
-        ax.spines[:].set_visible(False)
-    axes[1].set_xlabel("time →")
