@@ -55,104 +55,32 @@ def life(
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
 
 
-def queues(samples: list[tuple[float, int, int]]) -> None:
-    """Each sample is a time in seconds, and how many requests were running and waiting."""
-    seconds, running, waiting = np.array(samples).T
-    _, ax = plt.subplots()
-    ax.stackplot(seconds, running, waiting, labels=["running", "waiting"], step="post")
-    ax.set(xlabel="seconds", ylabel="requests", xlim=(0, seconds[-1]))
-    ax.set_title(
-        f"At most {running.max():.0f} requests run at once, and the others wait for a slot"
-    )
-    ax.legend(loc="upper right")
-
-
 def saturation(
-    loads: list[float],
+    clients: list[int],
+    slots: int,
     throughput: list[float],
-    ceiling: float,
     ttft: list[list[float]],
     tpot: list[list[float]],
 ) -> None:
-    """Throughput and two latencies, against the offered load as a multiple of the capacity."""
+    """Throughput and two latencies, against the number of clients. `slots` is one of those."""
     figure, (speed, first, later) = plt.subplots(1, 3, figsize=(9, 3.4), sharex=True)
-    speed.plot(loads, throughput, "o-", color="C2")
-    speed.axhline(ceiling, color="0.3", linestyle="--", linewidth=1, label="all sent at once")
+    speed.plot(clients, throughput, "o-", color="C2")
     speed.set(title="Throughput", ylabel="output tokens per second")
-    speed.legend(loc="lower right")
     for ax, runs, title in (first, ttft, "TTFT"), (later, tpot, "TPOT"):
         for p, style, colour in (95, "s-", "C1"), (50, "o-", "C0"):
             heights = [1000 * np.percentile(values, p) for values in runs]
-            ax.plot(loads, heights, style, color=colour, label=f"p{p}")
+            ax.plot(clients, heights, style, color=colour, label=f"p{p}")
         ax.set(title=title, ylabel="milliseconds")
     first.legend(loc="upper left")
     for ax in speed, first, later:
-        ax.axvspan(1, 1.1 * max(loads), color="0.93", zorder=0)
-        ax.set(xlabel="offered load / capacity", xlim=(0, 1.1 * max(loads)))
+        ax.axvspan(slots, 1.2 * clients[-1], color="0.93", zorder=0)
+        ax.set(xscale="log", xlabel="clients", xlim=(clients[0] / 1.2, 1.2 * clients[-1]))
+        ax.set_xticks(clients, map(str, clients))
+        ax.minorticks_off()
         ax.set_ylim(0, 1.08 * ax.get_ylim()[1])
-    gain = throughput[-1] / throughput[0]
-    cost = np.percentile(ttft[-1], 95) / np.percentile(ttft[0], 95)
+    full = clients.index(slots)
+    gain, cost = throughput[-1] / throughput[full], np.median(ttft[-1]) / np.median(ttft[full])
     figure.suptitle(
-        f"{loads[-1] / loads[0]:.0f} times the load gives {gain:.1f} times the throughput, "
-        f"and {cost:.0f} times the p95 TTFT"
+        f"From {slots} clients to {clients[-1]}: {gain:.1f} times the throughput, "
+        f"and {cost:.0f} times the median TTFT"
     )
-
-
-def waits(runs: dict[str, list[tuple[float, float, float]]]) -> None:
-    """A bar for each request of each run: when it was sent, first answered, and finished."""
-    figure, axes = plt.subplots(1, len(runs), figsize=(9, 3.6), sharey=True)
-    shares = []
-    for ax, (title, times) in zip(axes, runs.items(), strict=True):
-        sent, first, finished = np.array(times).T
-        rows = np.arange(1, len(times) + 1)
-        ax.barh(rows, first - sent, left=sent, color="C1", label="waiting for the first token")
-        ax.barh(rows, finished - first, left=first, color="C0", label="receiving the answer")
-        ax.set(title=title, xlabel="seconds", ylim=(len(times) + 1, 0))
-        shares.append((first - sent).sum() / (finished - sent).sum())
-    axes[0].set_ylabel("request, in order of arrival")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    figure.suptitle(
-        f"Waiting is {shares[0]:.0%} of the users' time under a light load, "
-        f"and {shares[-1]:.0%} in overload"
-    )
-
-
-def bias(name: str, chance: float, biases: list[float], shares: list[float]) -> None:
-    """How often a token was drawn under each bias. `chance` is its probability with none."""
-    _, ax = plt.subplots()
-    line = np.linspace(min(biases), max(biases), 200)
-    odds = chance / (1 - chance) * np.exp(line)
-    ax.plot(line, 100 * odds / (1 + odds), color="C1", label="predicted: odds times $e^b$")
-    ax.plot(biases, [100 * share for share in shares], "o", color="C0", label="measured")
-    ax.set(xlabel="bias $b$ (added to the logit)", ylabel=f"answers with {name!r} (%)")
-    ax.set_title(
-        f"A bias of {biases[-1]:g} takes {name!r} from {chance:.0%} of the answers "
-        f"to {shares[-1]:.0%}, as the odds predict"
-    )
-    ax.legend(loc="upper left")
-
-
-def masks(labels: list[str], path: list[int], allowed: list[list[int]]) -> None:
-    """The ids that are allowed before each token of `path`. `labels` has the whole vocabulary."""
-    columns = list(dict.fromkeys(i for ids in allowed for i in sorted(ids, key=labels.__getitem__)))
-    names = [labels[i].replace(" ", "·") for i in columns]
-    names.append(f"{len(labels) - len(columns)}\nothers")
-    figure, ax = plt.subplots(figsize=(9, 3.6))
-    for row, (taken, ids) in enumerate(zip(path, allowed, strict=True)):
-        colours = ["C1" if i == taken else "C0" if i in ids else "0.92" for i in columns]
-        ax.barh(row, 0.9, 0.85, np.arange(len(names)) - 0.45, color=[*colours, "0.92"])
-        ax.plot(columns.index(taken), row, "o", color="black", markersize=4)
-    written = ["".join(labels[i] for i in path[:row]) for row in range(len(path))]
-    ax.set_yticks(range(len(path)), [text.replace(" ", "·") or "nothing" for text in written])
-    ax.set_xticks(range(len(names)), names, rotation=45)
-    ax.set(xlabel="next token (· is a space)", ylabel="written so far")
-    ax.set(xlim=(-0.5, len(names) - 0.5), ylim=(len(path) - 0.5, -0.5))
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
-    ax.set_title(
-        f"At most {max(map(len, allowed))} of {len(labels)} tokens may come next, "
-        "and the answer may end only when it is complete"
-    )
-    kinds = {"allowed": "C0", "allowed, and taken (•)": "C1", "ruled out": "0.92"}
-    handles = [Patch(color=colour, label=label) for label, colour in kinds.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=3)
