@@ -33,9 +33,7 @@ def configure(library: "tk.Tokenizer", folder: Path) -> tuple["tk.Tokenizer", di
     kind = str(config.get("tokenizer_class") or "TokenizersBackend").removesuffix("Fast")
     known = "TokenizersBackend", "PreTrainedTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer"
     check_choice(f"tokenizer_class in {folder}", kind, *known)
-    if (
-        kind == "GPT2Tokenizer"
-    ):  # SmolLM2's. `transformers` gives it GPT-2's way of splitting words.
+    if kind == "GPT2Tokenizer":  # as in SmolLM2, whose words `transformers` splits as GPT-2's
         library.pre_tokenizer = tk.pre_tokenizers.ByteLevel(add_prefix_space=False)
     return library, named
 

@@ -1,8 +1,8 @@
-"""FlashAttention on the GPU: the online softmax of `cpu/flash_attention.py`, a second time.
+"""FlashAttention on the GPU: the online softmax of `tiled_attention.py`, a second time.
 
 A program takes a tile of one request's queries and one KV head. It follows the block table a tile
-of keys at a time, and its scores never leave the chip. As on the CPU, a row of the tile is one
-query head of one token, and the `group` heads that share keys stand together.
+of keys at a time, and its scores never leave the chip. A row of the tile is one query head of one
+token, and the `group` heads that share keys stand together.
 
 Where `grid.py` splits the keys among several programs, a second kernel merges what they found.
 """
