@@ -6,6 +6,7 @@ time, and their small table is used up while it is still in the cache. Keys afte
 query are never read.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -19,6 +20,7 @@ from ..model.batch import Batch
 from ..model.kv_cache import KVCache
 
 QUERY_TILE, KEY_TILE = 256, 256  # in tokens
+LOG2_E = math.log2(math.e)
 
 
 class Running(NamedTuple):
@@ -37,7 +39,8 @@ def online_softmax(so_far: Running, scores: Tensor, v: Tensor) -> Running:
     """
     best = torch.maximum(so_far.best, scores.amax(dim=-1, keepdim=True))
     correction = (so_far.best - best).exp()
-    weights = scores.sub_(best).exp_()  # in place, so that it stays in the cache
+    # exp(scores - best), in place and as a power of 2, which processors are quicker at.
+    weights = scores.sub_(best).mul_(LOG2_E).exp2_()
     total = so_far.total * correction + weights.sum(dim=-1, keepdim=True)
     return Running(best, total, so_far.mixed * correction + grouped_matmul(weights, v))
 
