@@ -14,7 +14,7 @@ from course.homework.starter import checks, read_sources
 from course.homework.tasks import read_exercises
 from course.mutants import first_failure, read_equivalents
 from course.mutants.generate import mutants_of
-from course.phases import write_files
+from course.phases import all_phases, write_files
 
 from .test_grade_matrix import SEED, skip_without_triton
 from .test_homework import PHASES, each_phase
@@ -63,7 +63,7 @@ def failure_of(runner, phase, exercise, answer):
     return runner.run(files, exercise.tests, exercise.cpu_seconds, interpreted=exercise.interpreted)
 
 
-@each_phase
+@pytest.mark.parametrize("phase", all_phases(), ids=lambda phase: phase.name)
 def test_every_exercise_has_another_right_answer_and_no_reason_on_file_is_stale(phase):
     exercises, reference = read_exercises(phase), read_sources(phase.engine)
     assert {a["exercise"] for a in answers(phase, "right")} == {e.name for e in exercises}
@@ -105,7 +105,8 @@ def test_right_answers_all_together_earn_full_marks(phase, tmp_path, runner):
     skip_without_triton(*exercises.values())
     engine = read_sources(phase.engine)
     for answer in answers(phase, "right"):
-        engine = written_in(engine, exercises[answer["exercise"]], answer)
+        if answer["exercise"] in exercises:  # else it is another track's
+            engine = written_in(engine, exercises[answer["exercise"]], answer)
     write_homework(phase, tmp_path)
     write_files(tmp_path / "stepllm", engine)
     report = grade(tmp_path, runner)
