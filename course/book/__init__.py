@@ -1,7 +1,7 @@
 """`python -m course book`: the saved lessons and docs/ as a static site.
 
-Nothing is executed, and no text is kept here: `pages` cuts the course's own files into sources for
-Sphinx, in a temporary folder. The site replaces the one before only if it is free of faults.
+Nothing is executed: `pages` cuts the course's own files into sources for Sphinx, in a temporary
+folder. The site replaces the one before only if it is free of faults.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Sphinx's settings, and maths that needs no script: TeX becomes MathML as the site is built."""
 
+import re
 import shutil
 import sys
 from importlib.resources import files
@@ -26,7 +27,7 @@ SETTINGS = {
     "nb_merge_streams": True,
     "nb_code_prompt_show": "Show the lesson's imports and set-up",
     "nb_code_prompt_hide": "Hide the lesson's imports and set-up",
-    "myst_enable_extensions": ["dollarmath"],
+    "myst_enable_extensions": ["dollarmath", "deflist"],
     "myst_heading_anchors": 4,
     "smartquotes": False,  # they would turn --flag into a dash
     "html_math_renderer": "mathml",
@@ -36,7 +37,7 @@ SETTINGS = {
     "html_use_index": False,
     "html_static_path": [str(STATIC)],
     "html_css_files": ["book.css"],
-    "html_js_files": [*PLAYER, "book.js"],
+    "html_js_files": [*PLAYER, "book.js", "search.js"],
     "html_favicon": str(STATIC / "icon.svg"),
     "html_context": {"default_mode": "auto"},
     "html_theme_options": {
@@ -78,9 +79,12 @@ def setup(app: Sphinx) -> None:
 
 
 def write_maths(writer: Any, node: nodes.Element) -> None:
+    """Formulas that a wide space sets side by side stay apart, so that a phone can stack them."""
     alone = isinstance(node, nodes.math_block)
+    formulas = re.split(r"(?:\\qquad\s*)+", node.astext()) if alone else [node.astext()]
     try:
-        maths = LatexToMathML().convert_with_local_state(node.astext(), displaystyle=alone)
+        convert = LatexToMathML().convert_with_local_state
+        maths = "".join(convert(formula, displaystyle=alone) for formula in formulas)
         writer.body.append(f'<div class="math">{maths}</div>' if alone else maths)
     except LatexError as error:
         logging.getLogger(__name__).warning("%s", error, location=node)
