@@ -9,7 +9,9 @@ pytest.importorskip("markdown_it", reason="markdown-it-py is in requirements-dev
 
 from course import CourseError  # noqa: E402
 from course.book import replace_site  # noqa: E402
+from course.book.briefs import read_briefs, with_figures  # noqa: E402
 from course.book.check import find_faults  # noqa: E402
+from course.book.front import front_page, route  # noqa: E402
 from course.book.lessons import TRACE, read_lesson, title_of  # noqa: E402
 from course.book.links import Links, Remote, find_remote  # noqa: E402
 from course.book.pages import chapter_list  # noqa: E402
@@ -101,6 +103,31 @@ def test_a_lesson_that_lacks_a_chapter_or_its_outputs_is_refused(course):
         lesson_of(course, text_cell("## Batching\n## Check yourself"), code_cell({}))
     with pytest.raises(CourseError, match="without its outputs"):
         lesson_of(course, text_cell("## Batching\n## Cache\n## Check yourself"))
+
+
+def test_a_gain_takes_its_figures_from_the_saved_outputs():
+    text = ["static:   94 steps\n", "all 3 done\n", "flat: 47 steps, 1920 tokens in 0.5 s\n"]
+    figure = {"metadata": {"image/png": {"alt": "It is 2.0 times as fast"}}}
+    cells = [text_cell("# Batching\nIt took 5 steps."), {"outputs": [{"text": text}, figure]}]
+    gain = "{static: # steps} to {# steps@2}:\n{flat: * # tokens}, {# s@3}, {is # times}x {a}"
+    with pytest.raises(CourseError, match="'Batching' quotes {# s@3}"):
+        with_figures(gain, cells)
+    assert with_figures(gain.replace("# s@3", "in # s"), cells) == "94 to 47: 1,920, 0.5, 2.0x {a}"
+    with pytest.raises(CourseError, match="no such output"):
+        with_figures("{static: * # tokens}", cells)  # a quotation stays within one line
+
+
+def test_a_chapter_without_a_brief_is_refused(course):
+    cells = text_cell("## A"), code_cell({}), text_cell("## B\n## Check yourself")
+    with pytest.raises(CourseError, match=r"batching needs a \[chapter.brief\]"):
+        read_briefs({find_phase(1, course.root): lesson_of(course, *cells)})
+
+
+def test_every_chapter_has_a_brief_and_no_route_skips_what_a_chapter_needs():
+    briefs = read_briefs({unit: read_lesson(unit) for unit in all_units()})
+    assert front_page(briefs).count('.html" title=') == len(briefs)
+    with pytest.raises(CourseError, match="reaches attention before embedding"):
+        route(["tokenizer", "attention"], briefs)
 
 
 def test_a_name_in_a_recorded_run_stays_text(course):

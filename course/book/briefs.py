@@ -1,6 +1,7 @@
 """What a reader wants to know before a chapter: its `[chapter.brief]` in chapters.toml."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import CourseError
@@ -49,25 +50,26 @@ def read_briefs(lessons: dict[Phase, Lesson]) -> dict[str, Brief]:
 
 
 def with_figures(gain: str, cells: list[Cell]) -> str:
-    """Replace each `{quotation}` by the number at its `#` in the cells' saved outputs.
+    """Replace each `{quotation}` by the number at its `#`, in the first line of output that has it.
 
-    A `*` stands for any text. So the figures change with the lesson, and none is typed twice.
+    A `*` stands for any text, and `{quotation@2}` takes the second such line. So the figures
+    change with the lesson, and none is typed twice.
     """
-    shown = " ".join(printed(cells).split())
 
     def figure(braces: re.Match[str]) -> str:
-        pattern = re.escape(braces[1]).replace(r"\#", NUMBER)
-        if found := re.search(re.sub(r"(\\ )?\\\*(\\ )?", ".*?", pattern), shown):
-            return found[1]
-        raise CourseError(f"no output of {title_of(cells)!r} has {braces[0]}, which its gain quotes")
+        pattern = re.escape(braces[1]).replace(r"\#", NUMBER).replace(r"\*", ".*?")
+        found = [match[1] for line in printed(cells) if (match := re.search(pattern, line))]
+        if len(found) < (place := int(braces[2] or 1)):
+            raise CourseError(f"the gain of {title_of(cells)!r} quotes {braces[0]}: no such output")
+        number = found[place - 1]
+        return f"{int(number):,}" if number.isdigit() else number
 
-    return re.sub(r"\{([^{}]*#[^{}]*)\}", figure, " ".join(gain.split()))
+    return re.sub(r"\{([^{}]*#[^{}@]*)(?:@(\d))?\}", figure, " ".join(gain.split()))
 
 
-def printed(cells: list[Cell]) -> str:
-    """A figure speaks through its alt text."""
-    texts = []
+def printed(cells: list[Cell]) -> Iterator[str]:
+    """The saved lines, with single spaces. A figure speaks through its alt text."""
     for output in (output for cell in cells for output in cell.get("outputs", [])):
-        texts.append("".join(output.get("text", "")))
-        texts.append(output.get("metadata", {}).get("image/png", {}).get("alt", ""))
-    return " ".join(texts)
+        alt = output.get("metadata", {}).get("image/png", {}).get("alt", "")
+        for line in "".join(output.get("text", alt)).splitlines():
+            yield " ".join(line.split())

@@ -5,6 +5,7 @@ from html import escape
 from .. import CourseError
 from ..homework.tasks import read_exercises
 from .briefs import Brief
+from .lessons import opening_page
 
 PARTS = {
     "Ways in": "Requests arrive, and answers leave.",
@@ -54,7 +55,7 @@ End with [From here to vLLM](docs/vllm.md).
 
 ### A term: {term_hours} hours, and a project
 
-One phase or track a week: {lesson_hours} hours of lessons, and {exercise_hours} of graded exercises.
+One phase or track a week: {lesson_hours} hours of lessons, and {exercise_hours} of exercises.
 Take the nine phases, then [the tracks](electives/index.ipynb) in any order, and end with
 [the capstone](docs/capstone.md). [Teaching](docs/teaching.md) has the syllabus.
 """
@@ -98,7 +99,10 @@ def stops(briefs: list[Brief]) -> str:
         own = [brief for brief in briefs if brief.unit == unit]
         name = f"The {unit.track} track" if unit.track else unit.title.capitalize()
         links = ", ".join(f"[{brief.title}]({brief.page}.ipynb)" for brief in own)
-        lines.append(f"- **{name}**, {sum(brief.minutes for brief in own)} minutes: {links}")
+        minutes = sum(brief.minutes for brief in own)
+        lines.append(
+            f"- [**{name}**]({unit.name}/{opening_page(unit)}.ipynb), {minutes} minutes: {links}"
+        )
     return "\n".join(lines)
 
 

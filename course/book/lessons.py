@@ -36,6 +36,10 @@ def file_of(phase: Phase) -> str:
     return phase.lesson.relative_to(phase.path.parent).as_posix()
 
 
+def opening_page(unit: Phase) -> str:
+    return unit.track or "index"
+
+
 def read_lesson(phase: Phase) -> Lesson:
     where = file_of(phase)
     try:

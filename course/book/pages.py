@@ -13,7 +13,7 @@ from ..steps import Files, Step, steps_of
 from .briefs import Brief, read_briefs
 from .engine_map import draw_engine
 from .front import front_page
-from .lessons import Cell, Lesson, file_of, markdown, read_lesson, title_of
+from .lessons import Cell, Lesson, file_of, markdown, opening_page, read_lesson, title_of
 from .links import Links, find_remote
 
 PLUMBING = "This step is plumbing: it has tests and a diff, but no lesson or exercise."
@@ -48,10 +48,6 @@ def sources(root: Path) -> Files:
             notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": LANGUAGE, "cells": cells}
             files[f"{phase.name}/{name}.ipynb"] = json.dumps(notebook).encode()
     return files
-
-
-def opening_page(unit: Phase) -> str:
-    return unit.track or "index"
 
 
 def page_table(lessons: dict[Phase, Lesson], docs: Files) -> dict[str, str]:
@@ -135,10 +131,12 @@ def lesson_pages(
 
 def brief_section(brief: Brief, briefs: dict[str, Brief], where: str) -> str:
     needs = [f"[{briefs[name].title}](../{briefs[name].page}.ipynb)" for name in brief.needs]
+    if brief == next(other for other in briefs.values() if other.unit == brief.unit):
+        needs.insert(0, f"[This lesson's opening page]({opening_page(brief.unit)}.ipynb)")
     rows = {
         "Problem": brief.problem,
         "Time": f"About {brief.minutes} minutes.",
-        "Needs": ", ".join(needs) or "Python, and a little PyTorch.",
+        "Needs": ", ".join(needs),
         "Measured": brief.gain,
         "Run it": where,
     }
@@ -182,7 +180,9 @@ def diff_section(step: Step, changes: list[ChangedFile]) -> str:
     for file in code:
         if patch := "\n".join(file.hunks()):
             added, removed = count_lines([file])
-            summary = f"<code>{escape(name_of(file))}</code> <ins>+{added}</ins> <del>−{removed}</del>"
+            summary = (
+                f"<code>{escape(name_of(file))}</code> <ins>+{added}</ins> <del>−{removed}</del>"
+            )
             fence = "```" + max(re.findall("`+", patch), key=len, default="")
             parts.append(fold(summary, f"{fence}diff\n{patch}\n{fence}", file is code[0]))
     if data := [f"`{name_of(file)}`" for file in changes if is_data(file)]:
