@@ -59,11 +59,12 @@ def test_a_search_for_a_chapters_title_or_name_gives_its_top_first(page, briefs)
 
 def test_a_searchs_snippets_are_the_pages_text(page):
     page.goto("search.html?q=KV+cache")
-    page.locator("ul.search li:nth-child(12) p.context").wait_for()
+    for place in 1, 2, 3:
+        page.locator(f"ul.search li:nth-child({place}) p.context").wait_for()
     assert page.locator("ul.search a").first.get_attribute("href") == "phase3_kvcache/kv_cache.html"
     snippets = page.locator("ul.search p.context").all_inner_texts()
     assert not [text for text in snippets if "System Settings" in text or "Ways in" in text]
-    assert any("Every step computes the whole sequence again" in text for text in snippets)
+    assert any("The size of the KV cache decides" in text for text in snippets)
 
 
 def test_search_finds_preemption(page):

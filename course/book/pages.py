@@ -149,7 +149,9 @@ def chapter_page(step: Step, brief: str, section: list[Cell]) -> list[Cell]:
     heading, _, text = first["source"].partition("\n")
     changes = engine_changes([step])
     diagram = f"```{{container}} no-search\n{draw_engine(step, changes)}\n```"
-    opening = markdown(f"{heading}\n\n{brief}\n\n{diagram}\n\n{text}")
+    words = step.chapter.name.replace("_", ", ")  # the prose may lack them, and search needs them
+    keywords = f"```{{eval-rst}}\n.. meta::\n   :keywords: {words}\n```"
+    opening = markdown("\n\n".join([heading, brief, diagram, keywords, text]))
     return [opening, *rest, markdown(diff_section(step, changes))]
 
 

@@ -12,7 +12,7 @@ document.addEventListener("DOMContentLoaded", () => {
   // A snippet is taken from the page's prose, not from the theme's menus or from a diagram.
   Search.htmlToText = (html, anchor) => {
     const article = new DOMParser().parseFromString(html, "text/html").querySelector("article");
-    for (const noise of article.querySelectorAll(".headerlink, .no-search, h1, .brief dt, script, style")) noise.remove();
+    for (const noise of article.querySelectorAll(".headerlink, .no-search, h1, .brief, script, style")) noise.remove();
     return ((anchor && article.querySelector(anchor)) || article).textContent.replace(/\s+/g, " ");
   };
 });
