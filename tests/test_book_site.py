@@ -1,63 +1,70 @@
-"""The site that `make book` built, in Chromium. These run if STEPLLM_REQUIRE includes "book"."""
+"""The site that `make book` built, in Chromium."""
 
-import json
-import os
-import shutil
 import subprocess
-import threading
-from dataclasses import replace
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from course.book.briefs import read_briefs
+from course.book.lessons import read_lesson
 from course.changes import count_lines, engine_changes
+from course.chapters import all_units
 from course.phases import ROOT, find_phase
 from course.steps import find_step
 
-pytestmark = [
-    pytest.mark.skipif(
-        "book" not in os.environ.get("STEPLLM_REQUIRE", ""), reason="needs the book"
-    ),
-    pytest.mark.xdist_group("book"),  # one browser
-]
+from .browser import NEEDS_BOOK, browser, page, site  # noqa: F401
+
+# ruff: noqa: F811  (a test's argument names an imported fixture)
+
+pytestmark = NEEDS_BOOK
 PYTHON = ROOT / ".venv" / "book" / "bin" / "python"
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-TRACE = "application/vnd.stepllm.trace+json"
+PHONE = {"width": 390, "height": 800}
 
 
 @pytest.fixture(scope="module")
-def site():
-    """Below a folder, as on GitHub Pages."""
-    assert (ROOT / "build" / "book" / "index.html").exists(), "run `make book` first"
-    handler = partial(SimpleHTTPRequestHandler, directory=ROOT / "build")
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/book/"
-        server.shutdown()
+def briefs():
+    return read_briefs({unit: read_lesson(unit) for unit in all_units()})
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
+def test_the_first_page_leads_to_every_chapter_and_offers_three_routes(page, briefs):
+    page.goto("index.html")
+    links = page.locator("figure.course a").evaluate_all(
+        "all => all.map(a => a.getAttribute('href'))"
+    )
+    assert sorted(links) == sorted(f"{brief.page}.html" for brief in briefs.values())
+    routes = page.locator("article h3").all_inner_texts()
+    assert len(routes) == 3 and all("hours" in route for route in routes)
+    page.locator("figure.course a", has_text="Swap").click()
+    page.wait_for_url("**/phase5_paged/swap.html")
 
-    names = "chromium", "chromium-browser", "google-chrome"
-    assert (path := next(filter(None, map(shutil.which, names)), None)), "there is no Chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+def test_a_chapter_begins_with_its_brief(page, briefs):
+    page.goto("phase4_scheduler/chunked_prefill.html")
+    brief, rows = briefs["chunked_prefill"], page.locator("h1 + .brief dd")
+    problem, time, needs, gain, where = (text.strip() for text in rows.all_inner_texts())
+    assert (problem, gain, needs) == (brief.problem, brief.gain, "Continuous batching")
+    assert f"{brief.minutes} minutes" in time and "phase4_scheduler/lesson.ipynb" in where
 
 
-@pytest.fixture
-def page(browser, site):
-    """No test may meet an error in a script, a missing file, or a request to another host."""
-    context, faults = browser.new_context(base_url=site), []
-    context.set_default_timeout(120_000)
-    context.on("weberror", lambda event: faults.append(event.error))
-    context.on("request", lambda request: request.url.startswith(site) or faults.append(request))
-    context.on("response", lambda response: response.status < 400 or faults.append(response))
-    yield context.new_page()
-    context.close()
-    assert faults == []
+def test_a_search_for_a_chapters_title_or_name_gives_its_top_first(page, briefs):
+    page.goto("search.html")
+    best = """query => {
+        history.replaceState(null, "", "?" + new URLSearchParams({ q: query }));
+        const [page, , anchor] = Search._performSearch(...Search._parseQuery(query)).pop();
+        return page + anchor;
+    }"""
+    wanted = {brief.title.lower(): brief.page for brief in briefs.values()}
+    wanted |= {name.replace("_", " "): brief.page for name, brief in briefs.items()}
+    assert {query: page.evaluate(best, query) for query in wanted} == wanted
+
+
+def test_a_searchs_snippets_are_the_pages_text(page):
+    page.goto("search.html?q=KV+cache")
+    for place in 1, 2, 3:
+        page.locator(f"ul.search li:nth-child({place}) p.context").wait_for()
+    assert page.locator("ul.search a").first.get_attribute("href") == "phase3_kvcache/kv_cache.html"
+    snippets = page.locator("ul.search p.context").all_inner_texts()
+    assert not [text for text in snippets if "System Settings" in text or "Ways in" in text]
+    assert any("The size of the KV cache decides" in text for text in snippets)
 
 
 def test_search_finds_preemption(page):
@@ -91,80 +98,62 @@ def test_a_chapter_has_its_diff_its_exercises_and_its_neighbours(page):
     assert page.locator("a.right-next").get_attribute("href") == "preemption.html"
 
 
-def recorded_runs(phase):
-    cells = json.loads(phase.lesson.read_bytes())["cells"]
-    outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
-    return [data[TRACE]["frames"] for data in outputs if TRACE in data]
+def test_a_diff_names_a_data_file_and_opens_on_code(page):
+    page.goto("phase0_basics/tokenizer.html")
+    assert "tiny/tokenizer.json" in page.locator("#the-diff > p").last.inner_text()
+    assert page.locator("#the-diff details[open] summary code").inner_text().endswith(".py")
+    page.locator("#the-diff details").evaluate_all("all => all.forEach(fold => fold.open = true)")
+    assert max(page.locator("pre").evaluate_all("all => all.map(pre => pre.scrollWidth)")) < 2000
 
 
-def assert_shows(player, frame):
-    def attributes(selector, *names):
-        read = "(all, names) => all.map(one => names.map(name => one.dataset[name]))"
-        return player.locator(selector).evaluate_all(read, list(names))
+def test_a_phone_stacks_formulas_and_says_when_one_is_cut_off(page):
+    page.goto("phase7_optimizations/flash_attention.html")
+    formulas = page.locator("div.math >> nth=0 >> math").all()
+    first, second, third = (formula.bounding_box()["x"] for formula in formulas)
+    assert first < second < third
+    page.set_viewport_size(PHONE)
+    boxes = [formula.bounding_box() for formula in formulas]
+    assert all(0 <= box["x"] <= 390 - box["width"] for box in boxes)
+    assert page.locator("div.math + .cue:visible").count() == 0
+    page.goto("phase3_kvcache/kv_cache.html")
+    page.locator("div.math:has-text('bytes per token') + .cue").wait_for()
 
-    assert player.locator(".position").inner_text().startswith(f"step {frame['step']} ")
-    for queue in "running", "waiting":
-        assert attributes(f".part.{queue} .request", "id") == [[r["id"]] for r in frame[queue]]
-    tables = [request.get("blocks", []) for request in frame["running"]]
-    for block, count, state in attributes(".block[data-block]", "block", "count", "state"):
-        assert int(count) == sum(int(block) in table for table in tables)
-        assert (state == "findable") == (int(block) in frame["findable_blocks"])
-    assert player.locator(".block[data-block]").count() == frame.get("num_blocks", 0)
+
+def test_a_phone_enlarges_a_figure_by_touch_or_keyboard(page):
+    page.set_viewport_size(PHONE)
+    page.goto("phase4_scheduler/chunked_prefill.html")
+    figure, button = page.locator("article img").last, page.locator(".enlarge").last
+    share = "image => image.clientWidth / image.naturalWidth"
+    assert figure.evaluate(share) < 0.7
+    figure.click()
+    assert figure.evaluate(share) == 1 and page.evaluate("document.body.scrollWidth") <= 390
+    button.press("Enter")
+    assert figure.evaluate(share) < 0.7
+    page.set_viewport_size({"width": 1400, "height": 800})
+    button.wait_for(state="hidden")
+
+
+def test_a_phones_contents_close_on_the_place_that_was_chosen(page):
+    page.set_viewport_size(PHONE)
+    page.goto("phase4_scheduler/preemption.html")
+    page.locator(".secondary-toggle:visible").click()
+    page.locator("dialog[open] a", has_text="Exercises").click()
+    page.locator("dialog[open]").wait_for(state="detached")
+    top = "document.querySelector('#exercises').getBoundingClientRect().top"
+    page.wait_for_function(f"Math.abs({top}) < 200")
 
 
 @pytest.mark.parametrize(
-    ("phase", "chapter", "run", "sentence"),
+    "name",
     [
-        (
-            find_phase(4),
-            "preemption",
-            2,
-            "was preempted: the cache was full, and it will be recomputed.",
-        ),
-        (find_phase(5), "prefix_cache", 1, "found in the prefix cache."),
-        (
-            replace(find_phase("electives"), track="speed"),
-            "speculative",
-            0,
-            "accepted, so it gained",
-        ),
+        "index",
+        "readme",
+        "docs/map",
+        "docs/vllm",
+        "phase5_paged/swap",
+        "electives/matmul",
+        "chapters",
     ],
-)
-def test_the_player_steps_by_keyboard_through_the_recorded_states(
-    page, phase, chapter, run, sentence
-):
-    frames, said = recorded_runs(phase)[run], ""
-    page.goto(address := f"{phase.name}/{chapter}.html")
-    player = page.locator(".player")
-    player.focus()
-    for frame in frames:
-        assert_shows(player, frame)
-        said += player.locator(".sentences").inner_text()
-        page.keyboard.press("ArrowRight")
-    assert_shows(player, frames[-1])
-    assert sentence in said
-    for key, index in ("ArrowLeft", -2), ("Home", 0), ("End", -1):
-        page.keyboard.press(key)
-        assert_shows(player, frames[index])
-    assert page.url.endswith(address)  # the theme turns the page on an arrow key
-
-
-def test_the_player_plays_pauses_and_scrubs(page):
-    page.clock.install()
-    page.goto("phase5_paged/prefix_cache.html")
-    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3600)
-    frames, player = recorded_runs(find_phase(5))[1], page.locator(".player")
-    player.press("Space")
-    page.clock.run_for(1000)
-    player.press("Space")
-    page.clock.run_for(5000)
-    assert_shows(player, frames[2])
-    player.locator(".scrubber").fill("4")
-    assert_shows(player, frames[4])
-
-
-@pytest.mark.parametrize(
-    "name", ["index", "docs/map", "phase5_paged/swap", "electives/matmul", "chapters"]
 )
 def test_a_page_fits_a_phone_and_follows_its_dark_mode(page, name):
     page.set_viewport_size({"width": 360, "height": 740})
