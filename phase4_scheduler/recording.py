@@ -81,7 +81,7 @@ class Recorder:
                 self.paused.discard(request)
         ended = [request for request in requests.values() if request.finish_reason is not None]
         for request in ended:
-            self.note("ended", request, reason=request.finish_reason)
+            self.note("ended", request, reason=request.finish_reason, held=self.held(request))
 
         slots = len(self.engine.scheduler.running) + len(ended)
         return self.frame(batch, self.waiting_for(batch, slots))
@@ -114,16 +114,16 @@ class Recorder:
             "preemptions": stats.preemptions,
         }
 
+    def held(self, request: Request) -> int:
+        """In the last step. Its newest token gets room in the next."""
+        return len(request.token_ids) - self.engine.trace[-1].generated.get(request.request_id, 0)
+
     def describe(self, request: Request) -> Json:
-        held = 0
-        if request in self.engine.scheduler.running:  # its newest token gets room in the next step
-            gained = self.engine.trace[-1].generated.get(request.request_id, 0)
-            held = len(request.token_ids) - gained
         return identify(request) | {
             "prompt_tokens": len(request.prompt_token_ids),
             "output_tokens": len(request.output_token_ids),
             "computed_tokens": request.num_computed_tokens,
-            "held": held,
+            "held": self.held(request) if request in self.engine.scheduler.running else 0,
             "preempted": request in self.paused,
         }
 
@@ -174,7 +174,7 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
         pause = " paused" if r["preempted"] else ""
         return r["id"], f"{r['id']}: {r['prompt_tokens']} + {r['output_tokens']}{pause}"
 
-    why = f" (no {frame['waiting_for']} to spare)" if frame["waiting_for"] else ""
+    why = f" (no {frame['waiting_for']} to spare in this step)" if frame["waiting_for"] else ""
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),
@@ -187,7 +187,9 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
 
 def summary(frame: Json) -> str:
     held = sum(request["held"] for request in frame["running"])
-    return f"KV cache: {held} of {frame['capacity']} tokens held"
+    freed = sum(event.get("held", 0) for event in frame["events"])
+    rest = f", and {freed} just freed (dotted)" if freed else ""
+    return f"KV cache: {held} of {frame['capacity']} tokens held{rest}"
 
 
 def draw(frame: Json, colour: dict[str, str], title: str) -> Figure:
@@ -216,9 +218,11 @@ def draw_cache(ax: Axes, frame: Json, colour: dict[str, str], top: float) -> flo
     """One bar of tokens, with each request's share. Return where it ends."""
     ax.add_patch(Rectangle((0, top), WIDTH, 1.4, facecolor="0.92"))
     x = 0.0
-    for request in frame["running"]:
+    for request in frame["running"] + [e for e in frame["events"] if e["kind"] == "ended"]:
         name, width = request["id"], WIDTH * request["held"] / frame["capacity"]
         style: Json = {"facecolor": (colour[name], 0.35), "edgecolor": colour[name]}
+        if "reason" in request:  # it held its share until the step's end
+            style |= {"fill": False, "linestyle": ":"}
         ax.add_patch(Rectangle((x, top), width, 1.4, **style))
         ax.text(x + width / 2, top + 0.7, name, ha="center", va="center")
         x += width

@@ -81,13 +81,20 @@ class Recorder:
             self.paused[name] = name in step.swapped_out
             self.note("preempted", requests[name], swapped=self.paused[name])
         for name, tokens in step.computed.items():
+            # Only an engine that guesses tokens ahead has drafts in its trace.
+            drafts, generated = (
+                getattr(step, "drafts", {}).get(name, []),
+                step.generated.get(name, 0),
+            )
             entry = identify(requests[name]) | {
                 "tokens": tokens,
-                "generated": step.generated.get(name, 0),
-                # Only an engine that guesses tokens ahead has these two in its trace.
-                "drafts": len(getattr(step, "drafts", {}).get(name, [])),
+                "generated": generated,
+                "drafts": len(drafts),
                 "accepted": getattr(step, "accepted", {}).get(name, 0),
             }
+            if drafts:
+                entry["guesses"] = self.spell(drafts)
+                entry["gained"] = self.spell(requests[name].token_ids[-generated:])
             batch.append(entry)
             if requests[name] in was_waiting:
                 self.note_start(requests[name], entry)
@@ -100,10 +107,14 @@ class Recorder:
                     self.note("forked", child)
         for request in unfinished:
             if request.finish_reason is not None:
-                self.note("ended", request, reason=request.finish_reason)
+                blocks = step.block_tables.get(request.name, [])  # held until the step's end
+                self.note("ended", request, reason=request.finish_reason, blocks=blocks)
 
         slots = sum(1 + len(forks[name]) for name in step.block_tables)
         return self.frame(batch, self.waiting_for(batch, slots))
+
+    def spell(self, token_ids: list[int]) -> list[str]:
+        return [self.engine.tokenizer.decode([i], skip_special_tokens=False) for i in token_ids]
 
     def note_start(self, request: Request, entry: Json) -> None:
         """Whatever lies before its first chunk came from the prefix cache, or from swap."""
@@ -225,10 +236,10 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
         return label(r), f"{label(r)}: {r['prompt_tokens']} + {r['output_tokens']}{pause}"
 
     def computed(e: Json) -> tuple[str, str]:
-        drafts = f", {e['accepted']} of {e['drafts']} drafts right" if e["drafts"] else ""
+        drafts = f", {e['accepted']} of {e['drafts']} drafts accepted" if e["drafts"] else ""
         return label(e), f"{label(e)}: {e['tokens']}{drafts}"
 
-    why = f" (no {frame['waiting_for']} to spare)" if frame["waiting_for"] else ""
+    why = f" (no {frame['waiting_for']} to spare in this step)" if frame["waiting_for"] else ""
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),
@@ -272,6 +283,7 @@ def draw(frame: Json, colour: dict[str, str], title: str) -> Figure:
 def draw_pool(ax: Axes, frame: Json, colour: dict[str, str], top: float) -> float:
     """Each block with its number, its reference count and its owner. Return where it ends."""
     owners = {block: label(request) for request in frame["running"] for block in request["blocks"]}
+    freed = {block: label(event) for event in frame["events"] for block in event.get("blocks", [])}
     for block in range(frame["num_blocks"]):
         x, y = block % COLUMNS, top + block // COLUMNS * 2.6
         style, lines, ink = STYLES["free"], [str(block), "", ""], "k"
@@ -282,6 +294,9 @@ def draw_pool(ax: Axes, frame: Json, colour: dict[str, str], top: float) -> floa
             lines[1:] = "×1", owner
         elif block in frame["findable_blocks"]:
             style = STYLES["free, still findable"]
+        if block in freed and block not in owners:
+            style = style | {"edgecolor": colour[freed[block]], "linestyle": ":"}
+            lines[1:] = "freed", freed[block]
         ax.add_patch(Rectangle((x, y), 0.9, 2.4, **style))
         ax.text(x + 0.45, y + 0.15, "\n".join(lines), ha="center", va="top", color=ink)
     return y + 2.6

@@ -84,8 +84,18 @@ def test_recording_changes_no_token_and_misses_no_step(runs, name):
 def test_the_shares_of_the_bar_add_up_to_the_reserved_cache(runs):
     run = runs["one budget"]
     for frame, step in zip(run.frames[1:], run.llm.trace, strict=True):
-        if not any(event["kind"] == "ended" for event in frame["events"]):  # that frees its share
-            assert sum(request["held"] for request in frame["running"]) == step.kv_reserved
+        shares = frame["running"] + [e for e in frame["events"] if e["kind"] == "ended"]
+        assert sum(request["held"] for request in shares) == step.kv_reserved
+
+
+@pytest.mark.parametrize("name", ["recompute", "swap", "forks"])
+def test_whoever_waits_for_memory_needs_more_than_the_frame_shows_free(runs, name):
+    frames = [frame for frame in runs[name].frames if frame["waiting_for"] == "memory"]
+    assert any(event["kind"] == "ended" for frame in frames for event in frame["events"])
+    for frame in frames:
+        taken = {b for r in frame["running"] + frame["events"] for b in r.get("blocks", [])}
+        first, free = frame["waiting"][0], frame["num_blocks"] - len(taken)
+        assert first["prompt_tokens"] + first["output_tokens"] > free * frame["block_size"]
 
 
 @pytest.mark.parametrize("name", ["recompute", "swap", "forks"])
@@ -139,6 +149,13 @@ def test_the_batch_counts_the_drafts_and_those_accepted(runs):
     assert sum(entry["drafts"] for entry in batch) == stats.draft_tokens
     assert sum(entry["accepted"] for entry in batch) == stats.accepted_tokens
     assert 0 < stats.accepted_tokens < stats.draft_tokens
+    (answer,) = runs["drafts"].answers["A"]
+    text = runs["drafts"].llm.engine.tokenizer.decode(answer)
+    for entry in (entry for entry in batch if entry["drafts"]):
+        accepted = entry["accepted"]
+        assert len(entry["guesses"]) == entry["drafts"] and "".join(entry["gained"]) in text
+        assert entry["guesses"][:accepted] == entry["gained"][:accepted]
+        assert entry["guesses"][accepted : accepted + 1] != entry["gained"][accepted:]
 
 
 @pytest.mark.parametrize("name", ["one budget", "recompute"])
