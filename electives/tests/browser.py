@@ -63,6 +63,16 @@ def texts(page, selector):
     return page.evaluate("s => [...document.querySelectorAll(s)].map(e => e.textContent)", selector)
 
 
+def in_view(page, selector):
+    """Is the first match wholly on the screen, and neither covered nor scrolled away in its box?"""
+    script = """element => {
+        const { left, right, top, bottom } = element.getBoundingClientRect();
+        const at = y => document.elementFromPoint((left + right) / 2, y);
+        return [top + 2, bottom - 2].every(y => element.contains(at(y)));
+    }"""
+    return page.locator(selector).first.evaluate(script)
+
+
 def send(page, **fields):
     """Fill in the form and press Send, in one call: each call of the browser takes its time."""
     script = """fields => {

@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from ..stepllm import SamplingParams
 from ..stepllm.server import background_server, create_app
 from ..stepllm.server.page import MAX_FINDABLE_SHOWN, live_frame
-from .browser import browser, light_llm, page, see, send, step, texts, visiting  # noqa: F401
+from .browser import browser, in_view, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
 from .models import copy_of_tiny
 from .scripted import scripted_llm
@@ -18,6 +18,7 @@ from .serving import http, send_raw, wait_until
 # ruff: noqa: F811  (a test's argument names an imported fixture)
 
 PROMPT = "I cannot fall asleep tonight. Tell me a story about a panda"
+PHONE = {"width": 390, "height": 664}  # what is left between a browser's bars
 MARKUP = "<img src=x onerror=\"document.title='broken'\"><b>bold</b>"
 
 
@@ -110,6 +111,12 @@ def test_a_preempted_answer_says_that_it_is_paused_and_why(page, mode, fate):
             step(llm, gate)
         see(page, ".answer:last-child .note", f"^paused: .* was full, so it {fate}; .* for memory")
         see(page, ".answer:first-of-type .note", "^writing$")
+        free = len(llm.engine.scheduler.kv.pool.free)
+        see(
+            page,
+            ".why",
+            f"#8, first in line, waits for memory: its 33 .* 3 blocks, with {free} free",
+        )
         gate.open()
         see(page, ".usage", "192 tokens")
         assert "paused" not in page.inner_text("#answers")
@@ -130,8 +137,7 @@ def test_the_picture_stays_live_however_many_sends_there_are(page, num_tabs):
         step(llm, gate)
         for tab in tabs:
             see(tab, ".running .title", "Running: 8")
-        notes = tabs[-1].locator(".note").all_text_contents()
-        assert sum(note.startswith("not sent yet") for note in notes) == 8
+        wait_until(lambda: " ".join(texts(tabs[-1], ".note")).count("not sent yet") == 8)
         tabs[-1].locator(".sent button").first.click()  # the newest, which has not gone out
         page.locator(".sent button").last.click()  # the oldest: the next takes its connection
         see(page, ".waiting .title", "Waiting: 1")
@@ -250,6 +256,72 @@ def test_every_copy_has_a_card_of_its_own_and_the_default_pool_is_legible_on_a_p
     assert len(set(seen["cards"])) == 12 and seen["cards"] == seen["chips"]
     assert seen["count"] == "×12" and seen["block"]["width"] >= 30  # noqa: RUF001
     assert seen["block"]["bottom"] < min(seen["answers"], 740) and seen["width"] == 360
+
+
+def test_a_phone_shows_a_refusal_and_then_both_queues_however_many_blocks_are_cached(page):
+    llm = light_llm(block_size=2, max_num_seqs=12)
+    llm.generate([random_ids(300, 0)], exactly(1), use_tqdm=False)
+    page.set_viewport_size(PHONE)
+    with visiting(page, llm) as (gate, _):
+        send(page, prompt="a fox " * 1000)
+        see(page, "#error", "leaves no room for an answer")
+        assert in_view(page, "#error")
+        send(page, prompt=PROMPT, copies=24)
+        step(llm, gate, 2)
+        see(page, ".waiting .title", "Waiting: 12")
+        assert page.locator(".block").count() == 96 and texts(page, "#error") == [""]
+        for selector in ".running .request", ".waiting .request", ".why", ".pool .title":
+            wait_until(lambda selector=selector: in_view(page, selector))
+        assert page.locator(".block").first.get_attribute("data-state") == "shared"
+        page.eval_on_selector(".pool", "part => part.scrollTop = 100")
+        step(llm, gate)
+        see(page, ".running .request", r"28 \+ 3")
+        assert page.eval_on_selector(".pool", "part => part.scrollTop") == 100
+
+
+def test_a_send_to_an_idle_server_shows_no_error_at_any_moment(page):
+    watch = """() => new MutationObserver(() => {
+        for (const note of document.querySelectorAll('.note')) seen.add(note.className);
+    }).observe(document.body, { subtree: true, childList: true, attributes: true })"""
+    llm = light_llm()
+    with visiting(page, llm) as (gate, _):
+        see(page, "#status", "idle")
+        page.evaluate("window.seen = new Set()")
+        page.evaluate(watch)
+        first = "document.getElementById('send').click(), document.querySelector('.note').innerText"
+        assert page.evaluate(first) == "sending"
+        step(llm, gate)
+        see(page, ".note", "writing")
+        assert page.evaluate("[...seen]") == ["note"]
+
+
+def test_a_full_queue_refuses_a_send_and_leaves_the_others_alone(page):
+    llm = light_llm(max_num_seqs=2)
+    with visiting(page, llm, max_queue=1) as (gate, _):
+        send(page, copies=3, tokens=3)
+        wait_until(llm.engine.has_unfinished_requests)
+        send(page, copies=1)
+        for selector in "#error", ".sent:first-child .note.bad":
+            see(page, selector, "the queue is full: 3 of 3 places")
+        gate.open()
+        see(page, ".usage", "^9 tokens")
+        send(page)
+        see(page, ".usage", "^3 tokens")
+        assert texts(page, "#error") == [""]
+
+
+def test_a_failed_engine_is_named_on_the_card_and_the_picture_is_not_live(page):
+    llm = light_llm()
+    with visiting(page, llm) as (gate, _):
+        send(page, copies=1)
+        step(llm, gate)
+        see(page, ".note", "writing")
+        llm.engine.step = lambda: 1 / 0
+        for selector in ".note.bad", "#error", "#status":
+            see(page, selector, "the engine has failed with ZeroDivisionError")
+        assert is_faded(page) and page.inner_text(".text")
+        send(page)
+        see(page, ".sent:first-child .note.bad", "the engine has failed")
 
 
 def test_markup_stays_text(page):

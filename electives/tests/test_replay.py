@@ -1,15 +1,17 @@
 """The recording tells each step as it was, in bounded memory, and holds nobody's text."""
 
 import json
+import random
+import re
 import tracemalloc
 from collections import Counter
 
 import pytest
 
-from ..stepllm.server import background_server, recorder
+from ..stepllm.server import background_server, recorder, tallies
 from ..stepllm.server.page import live_frame
 from ..stepllm.server.recorder import Recorder, play_back
-from .browser import browser, light_llm, page, see, send, step, visiting  # noqa: F401
+from .browser import browser, in_view, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
 from .scripted import scripted_llm
 from .serving import TEXT, http, wait_until
@@ -84,6 +86,10 @@ def test_the_frames_are_the_live_ones_and_their_events_add_up(options):
     assert sum(event["cached_tokens"] for event in starts) == stats.cached_tokens > 0
     assert events_of(frames, "forked") and any(e["id"] for e in events_of(frames, "copied"))
 
+    counts = recording.live()["tallies"]
+    assert sum(tally["preemptions"] for tally in counts) == stats.preemptions
+    assert sum(tally["cached_tokens"] for tally in counts) == stats.cached_tokens
+
     def total(name):
         return sum(entry[name] for frame in frames for entry in frame["batch"])
 
@@ -110,6 +116,16 @@ def test_a_long_stretch_keeps_its_end_within_the_limit_and_the_next_starts_afres
     assert dropped and [frame["step"] for frame in frames] == list(range(dropped + 1, steps + 1))
     run_out(recording)
     assert len(played(recording)["frames"]) == 2 and played(recording)["dropped"] == 0
+
+
+def test_only_the_latest_answers_keep_their_tallies(monkeypatch):
+    monkeypatch.setattr(tallies, "MAX_ENDED", 2)
+    recording = Recorder(scripted_llm(block_size=2).engine)
+    for name in "abcd":
+        arrive(recording, name, [1, 2, 3], exactly(1))
+        run_out(recording)
+    expected = [{"id": name, "index": 0, "preemptions": 0, "cached_tokens": 2} for name in "cd"]
+    assert recording.live()["tallies"] == expected
 
 
 def test_the_replay_needs_the_key_and_is_the_same_whatever_the_text():
@@ -145,7 +161,7 @@ def test_the_page_replays_a_preemption_and_says_when_the_start_is_missing(page, 
         assert "cut short" not in page.inner_text("#extent") and not page.is_visible("#live")
         assert "panda" not in page.inner_html("#recording")
         page.keyboard.press("End")
-        assert page.inner_text(".sentences").count("was cancelled") == 3
+        assert page.inner_text(".sentences") == "#1 was cancelled. Likewise #2 and #3."
         assert "0 of 4 blocks" in page.inner_text("#player .pool")
         page.keyboard.press("ArrowLeft")
         assert "#3 was preempted: the pool was full" in page.inner_text(".sentences")
@@ -157,3 +173,112 @@ def test_the_page_replays_a_preemption_and_says_when_the_start_is_missing(page, 
         assert page.is_visible("#live")
         page.click("#replay")
         see(page, "#extent", "cut short: the first 4 did not fit")
+        assert page.inner_text(".position") == "step 5 of 5"
+
+
+def figures(page, selector):
+    text = " ".join(texts(page, selector)).replace(",", "").replace("once", "1")
+    return [int(n) for n in re.findall(r"\d+", text)]
+
+
+def run_to_the_end(page, llm, gate, **fields):
+    gate.open()
+    send(page, **fields)
+    see(page, ".sent:first-child .usage", "tokens")
+    see(page, "#totals", f" {llm.stats.generated_tokens} tokens generated")
+
+
+def test_a_preemption_leaves_a_trace_that_adds_up_and_leads_to_its_step(page):
+    llm = light_llm(max_kv_tokens=256)
+    llm.engine.seeds = random.Random(0)
+    with visiting(page, llm) as (gate, url), http(url) as client:
+        run_to_the_end(page, llm, gate, copies=1, tokens=3)
+        run_to_the_end(page, llm, gate, copies=8, tokens=24, temperature=1)
+        stats = llm.stats
+        totals = [stats.generated_tokens, stats.cached_tokens, stats.preemptions]
+        assert figures(page, "#totals") == totals and stats.cached_tokens > 16
+        assert sum(figures(page, ".answer .preempted")) == stats.preemptions > 1
+        assert sum(figures(page, ".usage")) == stats.generated_tokens
+        assert figures(page, ".cached, .row > .preempted") == totals[1:]
+        assert in_view(page, ".preempted")
+
+        frames = client.get("/replay").json()["frames"]
+        steps = [number for number, frame in enumerate(frames, 1) if frame["events"]]
+        page.locator(".answer .preempted").last.click()
+        see(page, ".sentences", "#9 was preempted")
+        assert in_view(page, ".sentences") and figures(page, "#extent") == [len(frames)]
+        page.keyboard.press("Home")
+        for number in steps[:5]:
+            assert figures(page, ".position") == [number, len(frames)]
+            page.keyboard.press("Shift+ArrowRight")
+        for button, number in (".earlier", steps[4]), (".later", steps[5]):
+            page.click(button)
+            assert figures(page, ".position")[0] == number
+
+        run_to_the_end(page, llm, gate, copies=1, tokens=3)
+        page.click(".preempted")
+        see(page, "#extent", "in 3 steps. That preemption is no longer in the recording")
+
+
+def read_through(page):
+    """Open the replay, and return the sentences, the queue and the drafts' marks of each step."""
+    page.click("#replay")
+    see(page, ".position", "^step 1 ")
+    script = """player => Array.from({ length: +player.querySelector('.scrubber').max + 1 }, () => {
+        const all = selector => [...player.querySelectorAll(selector)].map(e => e.textContent);
+        const shown = ['.sentences li', '.waiting', '.draft'].map(all);
+        player.querySelector('.next').click();
+        return shown.map(texts => texts.join(' '));
+    })"""
+    return page.eval_on_selector(".player", script)
+
+
+def test_the_replay_follows_a_swap_out_and_back_in(page):
+    llm = light_llm(max_kv_tokens=64, preemption_mode="swap", enable_prefix_caching=False)
+    with visiting(page, llm) as (gate, _):
+        run_to_the_end(page, llm, gate, copies=2, tokens=12)
+        said, queues, _ = zip(*read_through(page), strict=True)
+    out = said.index("#2 was preempted: the pool was full, and its blocks were swapped out.")
+    back = said.index("#2 resumed: its blocks were swapped back in.")
+    assert all("paused, swapped out" in queue for queue in queues[out:back])
+    assert "waits for memory: its 33 tokens take 3 blocks, with 1 free" in queues[out]
+    assert "gave up its memory" in said[back - 1] and "has room" in queues[back - 1]
+
+
+def test_the_replay_judges_each_draft_and_spells_none(page):
+    llm = light_llm(speculative_model="ngram")
+    with visiting(page, llm) as (gate, _):
+        page.uncheck("#chat")
+        prompt = "Once upon a time, there was a fox. Once upon"
+        run_to_the_end(page, llm, gate, prompt=prompt, copies=1, tokens=12)
+        said, _, marks = map(" ".join, zip(*read_through(page), strict=True))
+    assert marks.count("✓") == llm.stats.accepted_tokens > 0
+    assert sum(map(marks.count, "✓✗–")) == llm.stats.draft_tokens  # noqa: RUF001
+    assert marks.count("✗") == said.count("and chose another token instead") > 0
+    assert "dropped, being built on the rejected one" in said and '"' not in said + marks
+
+
+def test_the_right_key_clears_the_errors_and_fetches_the_replay(page):
+    llm = light_llm()
+    with visiting(page, llm, api_key="sesame") as (gate, url), http(url) as client:
+        gate.open()
+        body = {"prompt": "Once", "max_tokens": 2}
+        client.post(TEXT, json=body, headers={"authorization": "Bearer sesame"})
+        page.fill("#key", "wrong")
+        send(page)
+        page.click("#replay")
+        for selector in "#status", "#error", "#extent":
+            see(page, selector, "that API key is wrong")
+        page.fill("#key", "sesame")
+        see(page, ".position", "step 1 of 2")
+        assert "key" not in " ".join(texts(page, "#status, #error, #extent"))
+
+
+def test_a_failed_engine_is_the_reason_for_no_replay(page):
+    llm = light_llm()
+    with visiting(page, llm):
+        llm.engine.step = lambda: 1 / 0
+        send(page)
+        see(page, "#error", "has failed")
+        page.click("#replay")
+        see(page, "#extent", "No replay: the engine has failed")

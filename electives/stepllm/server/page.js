@@ -3,15 +3,17 @@
 "use strict";
 const MAX_STREAMS = 4;  // a browser opens six connections to a server: leave two for the picture
 const QUIET = 3000, GIVE_UP = 30000;  // milliseconds with no reply until we say so, and ask again
+const MOMENT = 500;  // even a free connection is not handed over at once
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f5fd0", "#8c6d31"];
 const LACKS = { slot: " for a slot", memory: " for memory", budget: " for room in a step" };
 
 const $ = id => document.getElementById(id);
 const make = (tag, className, textContent) =>
   Object.assign(document.createElement(tag), { className, textContent });
-const mine = new Map();  // response id -> its copies
+const number = n => n.toLocaleString("en");
+const mine = new Map();  // response id -> its Send
 const unfinished = new Set();  // of Sends
-let frame = null, numCopies = 0, lookNow = () => {}, download = null;
+let frame = null, numCopies = 0, lookNow = () => {}, download = null, retry = null;
 
 // ---- Talking to the server ----
 
@@ -72,7 +74,9 @@ function newCopy() {
   const note = make("small", "note"), text = make("p", "text");
   card.style.setProperty("--colour", colour);
   card.append(make("b", "", label), " ", note, text);
-  return { label, colour, card, note, text, ending: null };
+  const trace = make("span", "trace");
+  text.before(trace);
+  return { label, colour, card, note, text, trace, ending: null, preemptions: 0, cached_tokens: 0 };
 }
 
 // One Send is one request, however many copies it has: they are its n samples.
@@ -87,11 +91,14 @@ $("form").onsubmit = event => {
   const [section, head] = [make("section", "sent"), make("div", "row")];
   const stop = make("button", "", n > 1 ? `Stop all ${n}` : "Stop");
   const send = { body, stop, copies: Array.from({ length: n }, newCopy), leave: new AbortController() };
+  send.made = performance.now();
+  send.trace = make("div", "row");
   head.append(make("small", "asked", prompt), stop);
-  section.append(head, ...send.copies.map(copy => copy.card));
+  section.append(head, send.trace, ...send.copies.map(copy => copy.card));
   $("answers").prepend(section);
   stop.onclick = () => end(send, "stopped");
   unfinished.add(send);
+  $("error").textContent = "";
   showRecording(false);
   explain(send);
   whenThereIsAConnection(() => stream(send, chat ? "v1/chat/completions" : "v1/completions"));
@@ -104,7 +111,7 @@ async function stream(send, path) {
   send.heard = performance.now();
   try {
     const response = await call(path, send.leave.signal, send.body);
-    mine.set(send.id = response.headers.get("x-request-id"), send.copies);
+    mine.set(send.id = response.headers.get("x-request-id"), send);
     lookNow();
     for await (const { error, choices, usage } of events(response)) {
       if (error) throw new Error(error.message);
@@ -115,12 +122,14 @@ async function stream(send, path) {
       }
       if (!usage) continue;
       send.promptTokens = usage.prompt_tokens;
-      const cached = usage.prompt_tokens_details.cached_tokens;
-      send.stop.after(make("small", "usage", `${usage.completion_tokens} tokens, ${cached} cached`));
+      send.stop.after(make("small", "usage", `${number(usage.completion_tokens)} tokens generated`));
     }
     end(send);
   } catch (error) {
+    if (send.leave.signal.aborted) return;
     end(send, error.message);
+    $("error").textContent = error.message;  // the cards may be far from the button
+    if (!send.id) $("error").scrollIntoView({ block: "nearest" });
   }
 }
 
@@ -144,7 +153,9 @@ function whichLimit({ promptTokens, body: { max_tokens } }) {
 function standing(send, index) {
   const quiet = performance.now() - send.heard >= QUIET;
   if (document.body.classList.contains("stale") && quiet) return "no word from the server";
-  if (send.heard === undefined) return `not sent yet: the browser streams ${MAX_STREAMS} Sends at a time`;
+  const queued = send.heard === undefined && performance.now() - send.made > MOMENT;
+  if (queued) return `not sent yet: the browser streams ${MAX_STREAMS} Sends at a time`;
+  if (!send.id) return "sending";
   const seen = [...frame?.running ?? [], ...frame?.waiting ?? []].filter(r => r.id === send.id);
   send.promptTokens ??= seen[0]?.prompt_tokens;
   // Until the prompt is computed, the first copy stands for all.
@@ -161,14 +172,14 @@ function explain(send) {
   send.copies.forEach(({ note, ending }, index) => {
     const now = standing(send, index);
     note.textContent = { stop: "finished", length: whichLimit(send) }[ending] ?? ending ?? now;
-    note.classList.toggle("bad", !/^(finished|stopped|sent|reading|writing|waiting)/.test(note.textContent));
+    note.classList.toggle("bad", !/^(finished|stopped|not sent|sending|sent|reading|writing|waiting)/.test(note.textContent));
   });
 }
 
 // ---- The picture ----
 
 // Other clients' requests are grey, and go by the end of their id.
-const who = ({ id, index }) => mine.get(id)?.[index] ??
+const who = ({ id, index }) => mine.get(id)?.copies[index] ??
   { label: id.slice(-3) + (index ? `/${index}` : ""), colour: "var(--other)" };
 
 function show({ server, generated_tokens, cached_tokens, preemptions }) {
@@ -176,16 +187,24 @@ function show({ server, generated_tokens, cached_tokens, preemptions }) {
   if ($("chat").disabled === server.chat) $("chat").checked = server.chat;
   $("chat").disabled = !server.chat;
   $("plain").hidden = server.chat;
-  const totals = { "Tokens generated": generated_tokens, "from the cache": cached_tokens, preemptions };
-  $("totals").textContent = Object.entries(totals).map(([name, n]) => `${name}: ${n.toLocaleString("en")}`).join(" · ");
+  $("totals").textContent = `Since the server started: ${number(generated_tokens)} tokens generated · ` +
+    `${number(cached_tokens)} from the cache · preemptions: ${number(preemptions)}`;
   drawFrame($("live"), frame, who);
+  frame.tallies.forEach(leaveTrace);
 }
 
 function report(status, stale) {
   if (stale && frame) status += ". The picture is not live.";
   if ($("status").textContent !== status) $("status").textContent = status;
+  if (!stale && document.body.classList.contains("stale")) recover();
   document.body.classList.toggle("stale", stale);
   unfinished.forEach(explain);
+}
+
+// The key has been put right, or the server is back: what went wrong meanwhile no longer holds.
+function recover() {
+  $("error").textContent = "";
+  retry?.();
 }
 
 async function watch() {
@@ -219,28 +238,59 @@ function showRecording(shown) {
   $("replay").textContent = shown ? "Back to live" : "Replay";
   $("player").replaceChildren();
   download?.abort();
+  retry = null;
 }
 
-function extentOf(frames, dropped) {
-  if (!frames.length) return "There is nothing to replay yet. Send a prompt first.";
-  const steps = `${frames.length} frames${frames.at(-1).running.length + frames.at(-1).num_waiting ? " so far" : ""}`;
-  return `The last busy stretch, in ${steps}.` + (dropped ? ` It is cut short: the first ${dropped} did not fit.` : "");
+// A preemption may come and go between two looks, so the server keeps count for each answer.
+function leaveTrace({ id, index, preemptions, cached_tokens }) {
+  const send = mine.get(id), copy = send?.copies[index];
+  if (!copy || (copy.preemptions === preemptions && copy.cached_tokens === cached_tokens)) return;
+  Object.assign(copy, { preemptions, cached_tokens });
+  const total = name => send.copies.reduce((sum, copy) => sum + copy[name], 0);
+  copy.trace.replaceChildren(toPreemption(preemptions, event => event.id === id && event.index === index));
+  const cached = make("small", "cached", `${number(total("cached_tokens"))} from the cache, on starting or resuming`);
+  send.trace.replaceChildren(cached, toPreemption(total("preemptions"), event => event.id === id));
 }
 
-$("replay").onclick = async () => {
-  showRecording($("recording").hidden);
-  if ($("recording").hidden) return;
+function toPreemption(count, whose) {
+  const button = make("button", "preempted", `Preempted ${count > 1 ? `${count} times` : "once"}: replay`);
+  button.onclick = () => replay(event => event.kind === "preempted" && whose(event));
+  return count ? button : "";
+}
+
+// The server counts steps from its start. Here they count from the start of the stretch.
+function renumbered(frames, dropped) {
+  const before = frames[0].step - dropped - (frames[0].batch.length ? 1 : 0);
+  return frames.map(frame => ({ ...frame, step: frame.step - before }));
+}
+
+function play(frames, dropped, wanted) {
+  const { step, running, num_waiting } = frames.at(-1);
+  const start = wanted ? frames.findIndex(frame => frame.events.some(wanted)) : 0;
+  $("extent").textContent = `The last busy stretch, in ${step} steps${running.length + num_waiting ? " so far" : ""}.` +
+    (dropped ? ` It is cut short: the first ${dropped} did not fit.` : "") +
+    (start < 0 ? " That preemption is no longer in the recording." : "");
+  mountPlayer($("player"), frames, who, start);
+  $("player").firstElementChild.focus({ preventScroll: true });
+  $("engine").scrollIntoView({ block: "nearest" });
+}
+
+// Open the recording at the first event that is wanted, or else at its start.
+async function replay(wanted) {
+  showRecording(true);
   const { signal } = download = new AbortController();
   $("extent").textContent = "Waiting for the recording.";
   try {
     const { frames, dropped } = await (await call("replay", signal)).json();
-    $("extent").textContent = extentOf(frames, dropped);
-    if (frames.length) mountPlayer($("player"), frames, who);
-    $("player").firstElementChild?.focus({ preventScroll: true });
+    if (frames.length) play(renumbered(frames, dropped), dropped, wanted);
+    else $("extent").textContent = "There is nothing to replay yet. Send a prompt first.";
   } catch (error) {
-    if (!signal.aborted) $("extent").textContent = `No replay: ${error.message}.`;
+    if (signal.aborted) return;
+    $("extent").textContent = `No replay: ${error.message}.`;
+    retry = () => replay(wanted);
   }
-};
+}
 
+$("replay").onclick = () => $("recording").hidden ? replay() : showRecording(false);
 $("key").oninput = () => lookNow();
 watch();

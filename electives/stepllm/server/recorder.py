@@ -15,7 +15,8 @@ from ..scheduling.plan import Chunk, Plan
 from ..scheduling.request import Request
 from ..scheduling.stats import StepTrace
 from .metrics import MAX_WAITING_SHOWN, describe, identify
-from .page import Frame, beyond_snapshot
+from .page import Frame, beyond_snapshot, live_frame
+from .tallies import Tallies
 
 MAX_BYTES = 16 * 2**20
 
@@ -44,6 +45,7 @@ class Recorder:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.tape = Tape(MAX_BYTES)
+        self.tallies = Tallies()
         self._events: list[dict[str, Any]] = []  # since the last frame
         self._started: set[Request] = set()  # admitted, and since neither preempted nor ended
         self._paused: dict[Request, bool] = {}  # preempted, and whether swapped out
@@ -119,6 +121,7 @@ class Recorder:
 
     def _note(self, kind: str, request: Request, **details: Any) -> None:
         self._events.append({"kind": kind, **identify(request), **details})
+        self.tallies.count(self._events[-1])
 
     def _record(self, batch: list[dict[str, Any]]) -> None:
         """As `snapshot`, but for the shared blocks: to find those, it walks all that are in use."""
@@ -138,6 +141,9 @@ class Recorder:
         }
         self._events = []
         self.tape.add(frame, size_of(frame))
+
+    def live(self) -> Frame:
+        return live_frame(self.engine) | {"tallies": self.tallies.copy()}
 
     def copy(self) -> tuple[list[Frame], int]:
         """The frames and how many were dropped. A frame never changes, so any thread may read."""

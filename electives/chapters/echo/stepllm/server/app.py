@@ -24,7 +24,7 @@ from .errors import ApiError, handle
 from .guard import Guard
 from .hosts import check_hosts, checked_hosts
 from .job import Delta, Job
-from .page import PAGE_POLICY, live_frame, read_page
+from .page import PAGE_POLICY, read_page
 from .parsing import ParsingAside
 from .protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from .recorder import play_back
@@ -194,7 +194,7 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
 
     @app.get("/state")
     async def state() -> Response:
-        return JSONResponse(await loop.inspect(live_frame) | {"server": about})
+        return JSONResponse(await loop.inspect(lambda _: loop.recorder.live()) | {"server": about})
 
     @app.get("/replay")
     async def replay() -> Response:

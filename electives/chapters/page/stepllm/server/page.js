@@ -3,12 +3,14 @@
 "use strict";
 const MAX_STREAMS = 4;  // a browser opens six connections to a server: leave two for the picture
 const QUIET = 3000, GIVE_UP = 30000;  // milliseconds with no reply until we say so, and ask again
+const MOMENT = 500;  // even a free connection is not handed over at once
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f5fd0", "#8c6d31"];
 const LACKS = { slot: " for a slot", memory: " for memory", budget: " for room in a step" };
 
 const $ = id => document.getElementById(id);
 const make = (tag, className, textContent) =>
   Object.assign(document.createElement(tag), { className, textContent });
+const number = n => n.toLocaleString("en");
 const mine = new Map();  // response id -> its copies
 const unfinished = new Set();  // of Sends
 let frame = null, numCopies = 0, lookNow = () => {};
@@ -87,11 +89,13 @@ $("form").onsubmit = event => {
   const [section, head] = [make("section", "sent"), make("div", "row")];
   const stop = make("button", "", n > 1 ? `Stop all ${n}` : "Stop");
   const send = { body, stop, copies: Array.from({ length: n }, newCopy), leave: new AbortController() };
+  send.made = performance.now();
   head.append(make("small", "asked", prompt), stop);
   section.append(head, ...send.copies.map(copy => copy.card));
   $("answers").prepend(section);
   stop.onclick = () => end(send, "stopped");
   unfinished.add(send);
+  $("error").textContent = "";
   explain(send);
   whenThereIsAConnection(() => stream(send, chat ? "v1/chat/completions" : "v1/completions"));
 };
@@ -114,12 +118,14 @@ async function stream(send, path) {
       }
       if (!usage) continue;
       send.promptTokens = usage.prompt_tokens;
-      const cached = usage.prompt_tokens_details.cached_tokens;
-      send.stop.after(make("small", "usage", `${usage.completion_tokens} tokens, ${cached} cached`));
+      send.stop.after(make("small", "usage", `${number(usage.completion_tokens)} tokens generated`));
     }
     end(send);
   } catch (error) {
+    if (send.leave.signal.aborted) return;
     end(send, error.message);
+    $("error").textContent = error.message;  // the cards may be far from the button
+    if (!send.id) $("error").scrollIntoView({ block: "nearest" });
   }
 }
 
@@ -143,7 +149,9 @@ function whichLimit({ promptTokens, body: { max_tokens } }) {
 function standing(send, index) {
   const quiet = performance.now() - send.heard >= QUIET;
   if (document.body.classList.contains("stale") && quiet) return "no word from the server";
-  if (send.heard === undefined) return `not sent yet: the browser streams ${MAX_STREAMS} Sends at a time`;
+  const queued = send.heard === undefined && performance.now() - send.made > MOMENT;
+  if (queued) return `not sent yet: the browser streams ${MAX_STREAMS} Sends at a time`;
+  if (!send.id) return "sending";
   const seen = [...frame?.running ?? [], ...frame?.waiting ?? []].filter(r => r.id === send.id);
   send.promptTokens ??= seen[0]?.prompt_tokens;
   // Until the prompt is computed, the first copy stands for all.
@@ -160,7 +168,7 @@ function explain(send) {
   send.copies.forEach(({ note, ending }, index) => {
     const now = standing(send, index);
     note.textContent = { stop: "finished", length: whichLimit(send) }[ending] ?? ending ?? now;
-    note.classList.toggle("bad", !/^(finished|stopped|sent|reading|writing|waiting)/.test(note.textContent));
+    note.classList.toggle("bad", !/^(finished|stopped|not sent|sending|sent|reading|writing|waiting)/.test(note.textContent));
   });
 }
 
@@ -175,16 +183,22 @@ function show({ server, generated_tokens, cached_tokens, preemptions }) {
   if ($("chat").disabled === server.chat) $("chat").checked = server.chat;
   $("chat").disabled = !server.chat;
   $("plain").hidden = server.chat;
-  const totals = { "Tokens generated": generated_tokens, "from the cache": cached_tokens, preemptions };
-  $("totals").textContent = Object.entries(totals).map(([name, n]) => `${name}: ${n.toLocaleString("en")}`).join(" · ");
+  $("totals").textContent = `Since the server started: ${number(generated_tokens)} tokens generated · ` +
+    `${number(cached_tokens)} from the cache · preemptions: ${number(preemptions)}`;
   drawFrame($("live"), frame, who);
 }
 
 function report(status, stale) {
   if (stale && frame) status += ". The picture is not live.";
   if ($("status").textContent !== status) $("status").textContent = status;
+  if (!stale && document.body.classList.contains("stale")) recover();
   document.body.classList.toggle("stale", stale);
   unfinished.forEach(explain);
+}
+
+// The key has been put right, or the server is back: what went wrong meanwhile no longer holds.
+function recover() {
+  $("error").textContent = "";
 }
 
 async function watch() {
