@@ -1,7 +1,7 @@
 """The docs and lessons point into vLLM, at the version that docs/map.md names.
 
-That version's wheel is downloaded and read, never installed. This needs PyPI: it runs only if
-STEPLLM_REQUIRE includes "pypi".
+That version's wheel is downloaded and read, never installed. The tests that need it run only if
+STEPLLM_REQUIRE includes "pypi". Names that are said to be in our own files are checked always.
 """
 
 import ast
@@ -15,16 +15,21 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif("pypi" not in os.environ.get("STEPLLM_REQUIRE", ""), reason="needs PyPI"),
-    pytest.mark.xdist_group("pointers"),  # one download
-]
+pytestmark = pytest.mark.xdist_group("pointers")  # one download
+
+
+def needs_pypi(test):
+    missing = "pypi" not in os.environ.get("STEPLLM_REQUIRE", "")
+    return pytest.mark.slow(pytest.mark.skipif(missing, reason="needs PyPI")(test))
+
 
 ROOT = Path(__file__).parent.parent
 PAGES = "README.md", "docs/*.md", "*/README.md", "*/lesson.ipynb", "electives/lessons/*.ipynb"
 # `vllm/a/folder/`, or `Class.method` and `function` in `vllm/a/file.py`
 POINTER = re.compile(r"((?:`[\w.]+`,? (?:and )?)+in )?`(vllm/[^`]*)`")
+# `Class.method` and `function` in [file.py](../a/file.py)
+OURS = re.compile(r"((?:`[\w.]+`,? (?:and )?)+)in \[[\w./]+\]\(([\w./]+\.py)\)")
+CHAPTER = ROOT / "docs" / "vllm.md"
 
 
 def prose(page):
@@ -69,16 +74,45 @@ def vllm(version, tmp_path_factory):
     wheel.unlink()
 
 
-def test_the_first_lesson_names_the_same_version_as_the_map(version):
+def test_the_first_lesson_and_the_last_chapter_name_the_same_version_as_the_map(version):
     assert f"version {version}" in prose(ROOT / "phase0_basics" / "lesson.ipynb")
+    assert set(re.findall(r"(?i)vllm\W+(\d+\.\d+\.\d+)", prose(CHAPTER))) == {version}
 
 
+def test_every_name_is_defined_in_our_file_that_is_linked_beside_it():
+    named = [
+        (page.parent / path, name)
+        for page in sorted(ROOT.glob("docs/*.md"))
+        for names, path in OURS.findall(prose(page))
+        for name in re.findall(r"`(.+?)`", names)
+    ]
+    assert not [
+        (p, name) for p, name in named if name not in definitions(ast.parse(p.read_bytes()))
+    ]
+    assert len(named) >= 12
+
+
+def test_the_last_chapter_counts_our_schedulers_lines():
+    lines = (ROOT / "phase8_serving/stepllm/scheduling/scheduler.py").read_bytes().splitlines()
+    assert f"Our scheduler's file has {len(lines)} lines" in prose(CHAPTER)
+
+
+@needs_pypi
+def test_the_last_chapter_counts_the_lines_of_vllms_scheduler(vllm):
+    source = (vllm / "vllm/v1/core/sched/scheduler.py").read_bytes()
+    (method,) = [n for n in ast.walk(ast.parse(source)) if getattr(n, "name", "") == "schedule"]
+    lines, own = len(source.splitlines()), method.end_lineno - method.lineno + 1
+    assert f"has {lines:,}, and its `schedule` method alone has {own:,}," in prose(CHAPTER)
+
+
+@needs_pypi
 def test_every_path_exists(vllm):
     paths = [(page, path) for page, path, _ in pointers()]
     assert not [(page, path) for page, path in paths if not (vllm / path).exists()]
     assert len(paths) >= 100
 
 
+@needs_pypi
 def test_every_name_is_defined_in_the_file_beside_it(vllm):
     named = [(page, path, name) for page, path, names in pointers() for name in names]
     missing = []
