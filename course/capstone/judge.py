@@ -7,11 +7,11 @@ another engine there.
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import harmonic_mean
 
 import torch
 
@@ -21,8 +21,10 @@ from ..phases import write_files
 from .referee import Foul
 from .referee.contestant import Contestant
 from .referee.model import Model
+from .referee.progress import bar
 from .referee.run import Run
-from .referee.scenario import TARGETS, Scenario
+from .referee.scenario import Scenario
+from .referee.score import counted_score
 from .starter import TINY, reference
 
 SECONDS = 180  # that a student's engine may take in all, compiling included
@@ -36,14 +38,6 @@ class Scores:
     counted: float
     wall_clock: float
     explanation: str
-
-
-def counted_score(theirs: Mapping[str, int], ours: Mapping[str, int]) -> float:
-    """From the requests of each kind that were on time, for an engine and for the reference.
-
-    A harmonic mean stays below three times the least ratio, so no kind can be given up.
-    """
-    return harmonic_mean([(theirs[kind] + 1) / (ours[kind] + 1) for kind in TARGETS])
 
 
 @contextmanager
@@ -75,8 +69,8 @@ class Judge:
                     self._take_turns(theirs := self._start(student), ours)
                 except Foul as foul:
                     return Scores(0, 0, f"no score: {foul}")
-        on_time = [{kind: run.on_time(kind) for kind in TARGETS} for run in (theirs, ours)]
-        counted, speed = counted_score(*on_time), ours.seconds / theirs.seconds
+        counted = counted_score(theirs.on_time_by_kind(), ours.on_time_by_kind())
+        speed = ours.seconds / theirs.seconds
         lines = [
             f"this engine: {theirs.summary()}",
             f"the reference: {ours.summary()}",
@@ -91,13 +85,16 @@ class Judge:
 
     def _take_turns(self, theirs: Run, ours: Run) -> None:
         """So that a slow spell of the machine hits both alike."""
-        while not (theirs.over and ours.over):
-            if ours.over or (not theirs.over and theirs.now <= ours.now):
-                theirs.step()
-            else:
-                with on_reference():
-                    ours.step()
-        theirs.check()
+        watched = sys.stderr.isatty()  # a grader's log has no use for bars
+        with bar("Served", len(theirs.scenario.requests), watched) as served:
+            while not (theirs.over and ours.over):
+                if ours.over or (not theirs.over and theirs.now <= ours.now):
+                    theirs.step()
+                else:
+                    with on_reference():
+                        ours.step()
+                served.update(min(theirs.served, ours.served) - served.n)
+        theirs.check(watched)
 
     def _lay_out(self, name: str, engine: Mapping[str, bytes]) -> Path:
         """With the reference's compiled kernels, which Numba uses if their files are the same."""

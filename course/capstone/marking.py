@@ -9,7 +9,8 @@ from ..grade.report import Mark, Report
 from ..grade.runner import Runner
 from ..grade.submission import Files, find_engine
 from .judge import Judge
-from .starter import FORMAT_VERSION, MANIFEST, fingerprint, reference
+from .referee.score import MANIFEST, fingerprint
+from .starter import FORMAT_VERSION, reference
 
 
 def mark(report: Report, path: Path, runner: Runner) -> None:

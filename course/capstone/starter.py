@@ -1,17 +1,16 @@
 """The files of a capstone folder: the finished engine, its tests, and the referee."""
 
-import hashlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
 from ..homework.handout import SET_UP
 from ..homework.starter import IGNORED, INSTALLER, checks, read_sources
 from ..phases import ROOT, all_phases
 from ..requirements import used_by
+from .referee.score import MANIFEST as MANIFEST
+from .referee.score import fingerprint
 
 FORMAT_VERSION = 1
-MANIFEST = "capstone.json"
 HERE = Path(__file__).parent
 PHASE = all_phases()[-1]  # the electives
 TINY = PHASE.engine / "tiny"
@@ -21,13 +20,6 @@ def reference() -> dict[str, bytes]:
     """The engine that scores 1.0, by path under stepllm/."""
     service = read_sources(HERE)["service.py"].replace(b"from electives.stepllm", b"from ")
     return read_sources(PHASE.engine) | {"service.py": service}
-
-
-def fingerprint(engine: Mapping[str, bytes]) -> str:
-    """Of the code, however an editor or git has saved it."""
-    names = sorted(name for name in engine if name.endswith(".py"))
-    code = [(name, engine[name].decode("utf-8-sig", "replace").splitlines()) for name in names]
-    return hashlib.sha256(json.dumps(code).encode()).hexdigest()[:12]
 
 
 def starter() -> dict[str, bytes]:

@@ -5,16 +5,21 @@ with few tokens in it, a step mostly waits for the weights to be read.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import Foul
 from .contestant import Contestant
 from .model import Model
-from .scenario import MEMORY, Request, Scenario
+from .progress import bar
+from .scenario import MEMORY, TARGETS, Request, Scenario
 
 CALL = 32
 PATIENCE = 4  # every answer must be complete by this many times the last deadline
@@ -27,12 +32,36 @@ MOST_SHORTFALL, MOST_NOT_GREEDY = 0.2, 0.01
 class Answer:
     request: Request
     prompt: list[int]
+    handed_over: float  # when the engine was given it
     token_ids: list[int] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # the end of each step that gave it tokens
     late: bool = False
 
     @property
     def complete(self) -> bool:
         return len(self.token_ids) == self.request.max_tokens
+
+
+@dataclass
+class Step:
+    calls: list[tuple[Tensor, Tensor]]  # the token ids and the positions of each forward call
+    duration: float = 0
+    end: float = 0
+
+    @cached_property
+    def pieces(self) -> list[tuple[int, list[int]]]:
+        """Each stretch of two or more consecutive positions: the first of them, and the ids."""
+        found = []
+        for token_ids, positions in self.calls:
+            cuts = np.flatnonzero(np.diff(positions.numpy()) != 1) + 1
+            for start, stop in pairwise([0, *cuts, len(positions)]):
+                if stop - start > 1:
+                    found.append((int(positions[start]), token_ids[start:stop].tolist()))
+        return found
+
+    def has_piece_of(self, prompt: list[int]) -> bool:
+        """A batch does not say whose tokens it holds. A shared prefix is everyone's who has it."""
+        return any(prompt[start : start + len(ids)] == ids for start, ids in self.pieces)
 
 
 class Run:
@@ -43,7 +72,7 @@ class Run:
         self.answers: dict[str, Answer] = {}
         self.open: set[str] = set()
         self.now: float = 0
-        self.durations: list[float] = []  # of the steps
+        self.steps: list[Step] = []
         self.seconds = 0.0  # that they really took
         self.forward_calls = self.computed_tokens = 0
         self.last_deadline = max(request.last_token_due for request in scenario.requests)
@@ -57,33 +86,44 @@ class Run:
     def over(self) -> bool:
         return not (self.coming or self.open) or self.now > PATIENCE * self.last_deadline
 
+    @property
+    def served(self) -> int:
+        return len(self.answers) - len(self.open)
+
     def step(self) -> None:
-        if len(self.durations) % WEIGH_EVERY == 0:
+        if len(self.steps) % WEIGH_EVERY == 0:
             self._weigh()
         if not self.open:
             self.now = max(self.now, self.coming[0].sent)
+        self.steps.append(step := Step(calls=[]))
         jobs, work, started = self._arrivals(), self.work, time.perf_counter()
         new = self.engine.call("step", self.now, jobs, forward=self._forward)
         self.seconds += time.perf_counter() - started
-        self.durations.append(max(CALL, self.work - work))
-        self.now += self.durations[-1]
+        step.duration = max(CALL, self.work - work)
+        self.now = step.end = self.now + step.duration
         for name, token_ids in new.items():
             if token_ids:
                 self._take(name, token_ids)
 
-    def play(self) -> "Run":
-        while not self.over:
-            self.step()
+    def play(self, progress: bool = False) -> "Run":
+        with bar("Served", len(self.scenario.requests), progress) as served:
+            while not self.over:
+                self.step()
+                served.update(self.served - served.n)
         return self
 
     def on_time(self, kind: str | None = None) -> int:
         answers = [a for a in self.answers.values() if kind in (None, a.request.kind)]
         return sum(answer.complete and not answer.late for answer in answers)
 
-    def check(self) -> None:
+    def on_time_by_kind(self) -> dict[str, int]:
+        return {kind: self.on_time(kind) for kind in TARGETS}
+
+    def check(self, progress: bool = False) -> None:
         """Once it is over: raise `Foul` unless the run counts."""
         self._check_complete()
-        self._check_greedy()
+        with bar("Checked", len(self.answers), progress) as checked:
+            self._check_greedy(checked.update)
         self._weigh()
         self._check_counters()
 
@@ -98,7 +138,7 @@ class Run:
                 continue
             prompt = before.prompt + before.token_ids if before else []
             prompt += [self.model.id_of[token_id] for token_id in request.text]
-            self.answers[request.name] = Answer(request, prompt)
+            self.answers[request.name] = Answer(request, prompt, self.now)
             self.open.add(request.name)
             told = "name", "kind", "max_tokens", "first_token_due", "last_token_due"
             jobs.append({name: getattr(request, name) for name in told} | {"prompt": prompt})
@@ -107,6 +147,7 @@ class Run:
 
     def _forward(self, *inputs: Any) -> None:
         token_ids, positions, rows = map(torch.from_numpy, inputs)
+        self.steps[-1].calls.append((token_ids, positions))
         self.forward_calls += 1
         self.computed_tokens += len(token_ids)
         try:
@@ -127,6 +168,7 @@ class Run:
             request.last_token_due if answer.token_ids else request.first_token_due
         )
         answer.token_ids += token_ids
+        answer.times.append(self.now)
         if len(answer.token_ids) > request.max_tokens:
             raise Foul(f"{name} asked for {request.max_tokens} tokens, and was given more")
         if not all(0 <= token_id < len(self.model.id_of) for token_id in token_ids):
@@ -150,9 +192,10 @@ class Run:
                 f"got {len(first.token_ids)} of its {first.request.max_tokens} tokens"
             )
 
-    def _check_greedy(self) -> None:
+    def _check_greedy(self, tick: Callable[[], object]) -> None:
         everything = []
         for name, answer in self.answers.items():
+            tick()
             if answer.token_ids:
                 shortfalls = self.model.shortfalls(answer.prompt, answer.token_ids)
                 everything += shortfalls

@@ -18,6 +18,7 @@ SPAN = 80_000  # within which every chat, document and urgent request first appe
 CHATS, TURNS = 60, 3
 DOCUMENTS, QUESTIONS = 36, 3
 URGENT = 212
+QUICK = 0.5  # the size of a quick run. Much smaller, and the rush ends before the queue is long.
 # How long a user will wait for the first token, and for each one after it on average.
 TARGETS = {"chat": (1200, 100), "document": (3000, 130), "urgent": (500, 100)}
 
