@@ -86,7 +86,7 @@ def test_a_rejection_that_is_only_rounding_still_gives_a_possible_token():
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_greedy_speculation_gives_the_plain_tokens_in_fewer_calls(drafter):
-    llm = make_llm(speculative_model=drafter)
+    llm = make_llm(speculative_model=drafter, attention_backend="reference")
     (result,) = llm.generate([retelling()], greedy(64, logprobs=2), use_tqdm=False)
     assert result.outputs[0].token_ids == oracle_greedy(retelling(), 64)
     assert_logprobs(result)

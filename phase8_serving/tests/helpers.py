@@ -183,7 +183,7 @@ def work_alone(prompt_length, output_length):
 
 @cache
 def idle_engine():
-    return make_llm().engine
+    return make_llm(attention_backend="reference").engine  # which has nothing to compile
 
 
 def make_request(prompt, output=(), request_id="a", **params):
