@@ -86,7 +86,7 @@ def test_a_rejection_that_is_only_rounding_still_gives_a_possible_token():
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_greedy_speculation_gives_the_plain_tokens_in_fewer_calls(drafter):
-    llm = make_llm(speculative_model=drafter, attention_backend="reference")
+    llm = make_llm(speculative_model=drafter)
     (result,) = llm.generate([retelling()], greedy(64, logprobs=2), use_tqdm=False)
     assert result.outputs[0].token_ids == oracle_greedy(retelling(), 64)
     assert_logprobs(result)
@@ -95,6 +95,13 @@ def test_greedy_speculation_gives_the_plain_tokens_in_fewer_calls(drafter):
     assert stats.forward_calls < stats.generated_tokens
     # Each call gives its accepted drafts and one more token, unless the last draft was the EOS.
     assert stats.forward_calls + stats.accepted_tokens - stats.generated_tokens in (0, 1)
+
+
+def test_wrong_guesses_leave_the_greedy_answer_unchanged():
+    llm = make_llm(speculative_model="ngram", attention_backend="reference")
+    (result,) = llm.generate([PROMPTS[1]], greedy(64), use_tqdm=False)
+    assert llm.stats.accepted_tokens < llm.stats.draft_tokens
+    assert_greedy(result)
 
 
 def test_a_model_accepts_all_of_its_own_drafts():
