@@ -1,6 +1,7 @@
 # The interpreter that creates .venv: `make demo PYTHON=python3.12`.
 PYTHON ?= python3
-WORKERS ?= 2
+# Three keep two cores busy, since tests also wait for servers and browsers.
+WORKERS ?= 3
 
 BIN := .venv/bin
 # The book runs no lesson, so its tools get a small environment of their own.
@@ -39,6 +40,7 @@ test: setup-dev
 	  $(PYTEST) --dist loadfile --no-loadscope-reorder $(NBVAL) tests $$files
 
 test-all: export STEPLLM_SLOW = 1
+test-all: export STEPLLM_REQUIRE := $(STEPLLM_REQUIRE),pypi
 test-all: lint
 	steps=$$($(BIN)/python -m course.engines) && $(BIN)/mypy $$steps
 	$(PYTEST) --dist loadgroup -m "slow or not slow"

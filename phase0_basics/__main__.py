@@ -26,7 +26,7 @@ def best(tokenizer: Tokenizer, scores: Tensor, style: str) -> str:
 def difference_from_transformers(token_ids: Tensor, logits: Tensor) -> float:
     from transformers import AutoModelForCausalLM, logging
 
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     oracle = AutoModelForCausalLM.from_pretrained(TINY, dtype=torch.float32)
     return float((oracle(token_ids[None]).logits[0] - logits).abs().max())
 

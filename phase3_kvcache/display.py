@@ -25,7 +25,7 @@ def source(*definitions: Any) -> Markdown:
         file = inspect.getfile(inspect.unwrap(definition)).replace("\\", "/")
         code = textwrap.dedent(inspect.getsource(definition))
         blocks.append(f"`stepllm/{file.rpartition('/stepllm/')[2]}`\n```python\n{code}```")
-    return Markdown("\n\n".join(blocks))  # type: ignore[no-untyped-call]
+    return Markdown("\n\n".join(blocks))
 
 
 def alt_text(figure: Figure) -> str:

@@ -1,7 +1,7 @@
 """The installed package works outside the repository and offline, on the bundled model.
 
-One test installs into a new environment, with dependencies resolved afresh, and needs PyPI: it runs
-only if STEPLLM_REQUIRE includes "pypi". The others use this environment's dependencies.
+A slow test installs into a new environment, with dependencies resolved afresh, and needs PyPI: it
+runs only if STEPLLM_REQUIRE includes "pypi". The others use this environment's dependencies.
 """
 
 import ast
@@ -132,6 +132,7 @@ def test_an_installed_copy_generates_and_serves(origin, expected, request, tmp_p
     assert_generates_and_serves(command, REFERENCE, expected, tmp_path, PYTHONPATH=str(site))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("pypi" not in os.environ.get("STEPLLM_REQUIRE", ""), reason="needs PyPI")
 def test_the_wheel_works_with_the_newest_dependencies_that_it_allows(wheel, expected, tmp_path):
     run(sys.executable, "-m", "venv", "new", cwd=tmp_path)

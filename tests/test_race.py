@@ -20,6 +20,7 @@ from electives.stepllm.bench import Job
 from electives.stepllm.server import background_server
 
 
+@pytest.mark.slow
 def test_a_race_against_a_server_saves_every_round(tmp_path, capsys):
     saved = tmp_path / "race.json"
     options = ["--model", "tiny", "--rounds", "1", "--threads", "1", "--workloads", "single"]

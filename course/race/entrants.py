@@ -142,7 +142,7 @@ def continuous_batching(model: Any, jobs: list[Job]) -> float:
 
     pages = sum((len(job.prompt_token_ids) + job.max_tokens) // PAGE + 2 for job in jobs)
     manager = model.continuous_batching_context_manager(
-        GenerationConfig(do_sample=False, eos_token_id=-1),  # type: ignore[no-untyped-call]
+        GenerationConfig(do_sample=False, eos_token_id=-1),
         continuous_batching_config=ContinuousBatchingConfig(
             page_size=PAGE,
             num_blocks=2 * pages,

@@ -6,8 +6,10 @@ import time
 import pytest
 
 from .. import gpu_check
+from .models import slow
 
 
+@slow
 def test_a_small_run_tests_measures_and_writes_its_report(tmp_path):
     out = tmp_path / "report.json"
     assert gpu_check.check(small=True, out=out), out.read_text(encoding="utf-8")
