@@ -1,16 +1,16 @@
 # The interpreter that creates .venv: `make demo PYTHON=python3.12`.
 PYTHON ?= python3
-# Three keep two cores busy, since tests also wait for servers and browsers.
-WORKERS ?= 3
+WORKERS ?= 2
 
 BIN := .venv/bin
 # The book runs no lesson, so its tools get a small environment of their own.
 BOOK := .venv/book
 PHASES := $(sort $(wildcard phase[0-9]*_*)) electives
-NOTEBOOKS := $(sort $(wildcard phase*/lesson.ipynb electives/lessons/*.ipynb))
+LESSONS := $(sort $(wildcard phase*/lesson.ipynb))
+NOTEBOOKS := $(LESSONS) $(sort $(wildcard electives/lessons/*.ipynb))
 # One thread for each worker, or they fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
-NBVAL := --nbval-lax --nbval-current-env $(NOTEBOOKS)
+NBVAL := --nbval-lax --nbval-current-env
 
 .PHONY: demo setup setup-dev test test-all test-arm lint notebooks book lab gpu-check
 
@@ -37,14 +37,14 @@ $(BOOK)/installed: requirements-book.txt
 # Each file goes to one worker, which sets up its fixtures once. The slow files go first.
 test: setup-dev
 	files=$$($(BIN)/python -m course.selection) && \
-	  $(PYTEST) --dist loadfile --no-loadscope-reorder $(NBVAL) tests $$files
+	  $(PYTEST) --dist loadfile --no-loadscope-reorder $(NBVAL) $(LESSONS) tests $$files
 
 test-all: export STEPLLM_SLOW = 1
 test-all: export STEPLLM_REQUIRE := $(STEPLLM_REQUIRE),pypi
 test-all: lint
 	steps=$$($(BIN)/python -m course.engines) && $(BIN)/mypy $$steps
 	$(PYTEST) --dist loadgroup -m "slow or not slow"
-	$(PYTEST) --dist loadfile $(NBVAL)
+	$(PYTEST) --dist loadfile $(NBVAL) $(NOTEBOOKS)
 
 test-arm:
 	.ci/arm
