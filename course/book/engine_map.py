@@ -6,7 +6,7 @@ from .. import CourseError
 from ..changes import ChangedFile, count_lines
 from ..steps import Step
 
-WAYS_IN = ["llm.py", "cli/", "server/", "bench/"]
+WAYS_IN = ["llm.py", "cli/", "server/", "bench/", "inputs.py"]
 LOOP = ["engine.py", "overlap.py"]
 STAGES = {
     "1. Schedule": ["scheduling/", "structured/"],

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .scheduling.request import FinishReason, Logprob
+from .scheduling.request import FinishReason, Logprob, Request
 from .text.spelling import Spelling
 
 
@@ -13,9 +13,7 @@ class CompletionOutput:
     finish_reason: FinishReason | None  # None while it is still running
     logprobs: list[dict[int, Logprob]] | None  # for each token: token id -> Logprob
     index: int  # which of the n samples
-    stop_reason: int | str | None = (
-        None  # the stop string or stop token id, or what broke its format
-    )
+    stop_reason: int | str | None = None  # a stop string or token id, or what broke its format
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -54,6 +52,39 @@ class RequestOutput:
                 "bfloat16 or float32 as the dtype will help, or the weights are damaged"
             )
         return None
+
+
+def output_of(samples: list[Request]) -> RequestOutput:
+    first = samples[0]
+    completions = list(map(delta_of if first.deltas else completion_of, samples))
+    scores = None if first.params.prompt_logprobs is None else first.prompt_logprobs
+    return RequestOutput(
+        first.request_id,
+        first.prompt_token_ids,
+        completions,
+        first.num_cached_tokens,
+        scores,
+        first.prompt,
+    )
+
+
+def completion_of(request: Request) -> CompletionOutput:
+    text, token_ids = request.detokenizer.text, request.output_token_ids
+    logprobs = None if request.params.logprobs is None else list(request.logprobs)
+    return CompletionOutput(
+        text, token_ids, request.finish_reason, logprobs, request.index, request.stop_reason
+    )
+
+
+def delta_of(request: Request) -> CompletionOutput:
+    """Take what the answer has gained since the last call. This is no slower for a long one."""
+    text, request.detokenizer.text = request.detokenizer.text, ""
+    token_ids = request.token_ids[len(request.prompt_token_ids) + request.num_sent :]
+    logprobs = None if request.params.logprobs is None else request.logprobs[request.num_sent :]
+    request.num_sent += len(token_ids)
+    return CompletionOutput(
+        text, token_ids, request.finish_reason, logprobs, request.index, request.stop_reason
+    )
 
 
 def spell_out(candidates: dict[int, Logprob] | None, spelling: Spelling) -> None:

@@ -7,11 +7,13 @@ import pytest
 import tokenizers
 
 from ..stepllm import TINY, Logprob, SamplingParams, Tokenizer
-from ..stepllm.outputs import CompletionOutput
-from ..stepllm.server.job import Cursor, Delta
+from ..stepllm.outputs import delta_of
+from ..stepllm.scheduling.request import Sample
+from ..stepllm.server.job import Delta
 from ..stepllm.server.logprobs import Offset, completion_logprobs
 from ..stepllm.server.sse import chat_chunk
 from ..stepllm.text.spelling import Spelling
+from .helpers import make_request
 from .models import piece_tokenizer
 from .serving import (
     CHAT,
@@ -67,13 +69,13 @@ def test_of_two_tokens_with_one_spelling_the_likelier_stands():
     assert logprobs["top_logprobs"] == [{"a": -1.0}]
 
 
-def test_a_cursor_passes_on_each_logprob_once_and_invents_none():
-    cursor, rows = Cursor(0, 0.0), [{token_id: None} for token_id in (5, 6, 7, 8)]
+def test_deltas_hold_each_logprob_once_and_invent_none():
+    request, rows = make_request([1], logprobs=0), [{token_id: None} for token_id in range(5, 9)]
     for start, end in (0, 1), (1, 2), (2, 4):
-        so_far = CompletionOutput("", [5, 6, 7, 8][:end], None, rows[:end], 0)
-        assert cursor.advance(so_far, 1.0).logprobs == rows[start:end]
-    without = CompletionOutput("A", [5], None, None, 0)
-    assert Cursor(0, 0.0).advance(without, 1.0).logprobs is None
+        for row in rows[start:end]:
+            request.append(Sample(*row, row))
+        assert delta_of(request).logprobs == rows[start:end]
+    assert delta_of(make_request([1], [5])).logprobs is None
 
 
 def test_a_chunk_carries_its_logprobs():

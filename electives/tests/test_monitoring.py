@@ -9,9 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..stepllm import LLM, SamplingParams
-from ..stepllm.outputs import CompletionOutput
 from ..stepllm.server import background_server
-from ..stepllm.server.job import Cursor
 from ..stepllm.server.metrics import snapshot
 from .serving import (
     GREEDY,
@@ -63,12 +61,6 @@ def test_a_snapshot_has_the_queues_and_the_blocks_that_are_shared():
         "cached_tokens": 0,
         "preemptions": 0,
     }
-
-
-def test_a_cursor_notes_how_far_it_is_and_when_it_got_there():
-    cursor = Cursor(0, 0.0)
-    cursor.advance(CompletionOutput("A fox", [5, 6], None, None, 0), 1.5)
-    assert (cursor.num_chars, cursor.num_tokens, cursor.time) == (5, 2, 1.5)
 
 
 def test_usage_and_metrics_count_a_repeated_prompt_as_cached():

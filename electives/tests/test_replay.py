@@ -190,7 +190,7 @@ def run_to_the_end(page, llm, gate, **fields):
 
 def test_a_preemption_leaves_a_trace_that_adds_up_and_leads_to_its_step(page):
     llm = light_llm(max_kv_tokens=256)
-    llm.engine.seeds = random.Random(0)
+    llm.engine.inputs.seeds = random.Random(0)
     with visiting(page, llm) as (gate, url), http(url) as client:
         run_to_the_end(page, llm, gate, copies=1, tokens=3)
         run_to_the_end(page, llm, gate, copies=8, tokens=24, temperature=1)

@@ -10,12 +10,11 @@ import torch
 
 from .common.process import refuse_forked_process
 from .engine_config import EngineConfig
+from .inputs import Inputs
 from .loading.loader import find_model, load_model
-from .outputs import CompletionOutput, RequestOutput
-from .sampling_params import SamplingParams
+from .outputs import RequestOutput, output_of
 from .scheduling.request import Request
 from .scheduling.stats import Stats, StepTrace
-from .text.prompts import Prompt, check_room, encode_prompt
 from .text.tokenizer import Tokenizer
 
 
@@ -27,34 +26,16 @@ class Engine:
         self.tokenizer = Tokenizer.load(folder)
         self.model = load_model(folder)
         self.model_config = self.model.config
-        self.max_model_len = self.model_config.max_positions
+        self.new_request = Inputs(self.tokenizer, self.model_config).new_request
         self.stats = Stats()
         self.trace: list[StepTrace] = []
-
-    def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
-        """Check a prompt and work out when its answer must end."""
-        refuse_forked_process()
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"expected SamplingParams, got {params!r}")
-        token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
-        check_room(len(token_ids), "max_model_len", self.max_model_len)
-        limit = self.max_model_len
-        return Request(
-            request_id=request_id,
-            params=params,
-            prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=token_ids,
-            token_ids=list(token_ids),
-            stop_token_ids=frozenset() if params.ignore_eos else self.model_config.eos_token_ids,
-            max_length=min(limit, len(token_ids) + (params.max_tokens or limit)),
-        )
 
     def run(self, requests: list[Request]) -> Iterator[RequestOutput]:
         """Answer the requests one after another."""
         for request in requests:
             while request.finish_reason is None:
                 self._step(request)
-            yield self._output(request)
+            yield output_of(request, self.tokenizer)
 
     @torch.inference_mode()
     def _step(self, request: Request) -> None:
@@ -70,11 +51,3 @@ class Engine:
         self.stats.generated_tokens += sum(generated.values())
         if self.config.trace:
             self.trace.append(StepTrace(time.perf_counter() - started, computed, generated))
-
-    def _output(self, request: Request) -> RequestOutput:
-        token_ids = request.output_token_ids
-        text = self.tokenizer.decode(token_ids)
-        completion = CompletionOutput(text, token_ids, request.finish_reason)
-        return RequestOutput(
-            request.request_id, request.prompt_token_ids, [completion], request.prompt
-        )

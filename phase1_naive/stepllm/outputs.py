@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from .scheduling.request import FinishReason
+from .scheduling.request import FinishReason, Request
+from .text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -18,3 +19,9 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     prompt: str | None = None  # None if it was given as token ids
+
+
+def output_of(request: Request, tokenizer: Tokenizer) -> RequestOutput:
+    text, token_ids = tokenizer.decode(request.output_token_ids), request.output_token_ids
+    completion = CompletionOutput(text, token_ids, request.finish_reason)
+    return RequestOutput(request.request_id, request.prompt_token_ids, [completion], request.prompt)

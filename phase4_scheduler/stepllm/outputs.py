@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from .scheduling.request import FinishReason, Logprob
+from .scheduling.request import FinishReason, Logprob, Request
+from .text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -23,3 +24,10 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason is not None for output in self.outputs)
+
+
+def output_of(request: Request, tokenizer: Tokenizer) -> RequestOutput:
+    text, token_ids = tokenizer.decode(request.output_token_ids), request.output_token_ids
+    logprobs = None if request.params.logprobs is None else list(request.logprobs)
+    completion = CompletionOutput(text, token_ids, request.finish_reason, logprobs)
+    return RequestOutput(request.request_id, request.prompt_token_ids, [completion], request.prompt)

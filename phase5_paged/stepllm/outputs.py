@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from .scheduling.request import FinishReason, Logprob
+from .scheduling.request import FinishReason, Logprob, Request
+from .text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -25,3 +26,20 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason is not None for output in self.outputs)
+
+
+def output_of(samples: list[Request], tokenizer: Tokenizer) -> RequestOutput:
+    first, completions = samples[0], [completion_of(r, tokenizer) for r in samples]
+    return RequestOutput(
+        first.request_id,
+        first.prompt_token_ids,
+        completions,
+        first.num_cached_tokens,
+        first.prompt,
+    )
+
+
+def completion_of(request: Request, tokenizer: Tokenizer) -> CompletionOutput:
+    text, token_ids = tokenizer.decode(request.output_token_ids), request.output_token_ids
+    logprobs = None if request.params.logprobs is None else list(request.logprobs)
+    return CompletionOutput(text, token_ids, request.finish_reason, logprobs, request.index)

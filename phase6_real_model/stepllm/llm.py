@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from .engine import Engine
 from .engine_config import EngineConfig
+from .inputs import Prompt
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
 from .text.chat import Message
-from .text.prompts import Prompt
 
 
 class LLM:
@@ -23,8 +23,7 @@ class LLM:
         """Load a model. The options are the fields of `EngineConfig`."""
         self.engine = Engine(EngineConfig(model=model, **options))
         self.tokenizer = self.engine.tokenizer
-        self.stats = self.engine.stats
-        self.trace = self.engine.trace
+        self.stats, self.trace = self.engine.stats, self.engine.trace
         self._ids = map(str, itertools.count())
 
     def get_default_sampling_params(self, **changes: Any) -> SamplingParams:

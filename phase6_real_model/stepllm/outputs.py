@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .scheduling.request import FinishReason, Logprob
+from .scheduling.request import FinishReason, Logprob, Request
 
 
 @dataclass
@@ -35,3 +35,20 @@ class RequestOutput:
                 "bfloat16 or float32 as the dtype will help, or the weights are damaged"
             )
         return None
+
+
+def output_of(samples: list[Request]) -> RequestOutput:
+    first, completions = samples[0], list(map(completion_of, samples))
+    return RequestOutput(
+        first.request_id,
+        first.prompt_token_ids,
+        completions,
+        first.num_cached_tokens,
+        first.prompt,
+    )
+
+
+def completion_of(request: Request) -> CompletionOutput:
+    text, token_ids = request.detokenizer.text, request.output_token_ids
+    logprobs = None if request.params.logprobs is None else list(request.logprobs)
+    return CompletionOutput(text, token_ids, request.finish_reason, logprobs, request.index)

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from .engine import Engine
 from .engine_config import EngineConfig
 from .execution.defaults import gpu_defaults
+from .inputs import Prompt
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
 from .text.chat import Message
-from .text.prompts import Prompt
 
 
 class LLM:
@@ -25,8 +25,7 @@ class LLM:
         config = EngineConfig(model=model, **options)
         self.engine = Engine(replace(config, **gpu_defaults(config) | options))
         self.tokenizer = self.engine.tokenizer
-        self.stats = self.engine.stats
-        self.trace = self.engine.trace
+        self.stats, self.trace = self.engine.stats, self.engine.trace
         self._ids = map(str, itertools.count())
 
     def close(self) -> None:

@@ -1,15 +1,18 @@
 """An answer that comes piece by piece is the whole answer, with every part of it once."""
 
+import itertools
 import json
+from contextlib import suppress
 
 import pytest
 from openai.types.chat import ChatCompletionChunk
 
 from ..stepllm import LLM, SamplingParams
-from ..stepllm.outputs import CompletionOutput
+from ..stepllm.outputs import CompletionOutput, delta_of
 from ..stepllm.server import background_server
-from ..stepllm.server.job import Cursor, Delta
+from ..stepllm.server.job import Delta, Job
 from ..stepllm.server.sse import chat_chunk
+from .helpers import PROMPTS, append, exactly, make_llm, make_request, tokenizer
 from .serving import (
     GREEDY,
     PANDA,
@@ -28,16 +31,50 @@ def parse(event):
     return ChatCompletionChunk.model_validate(json.loads(event.removeprefix("data: ")))
 
 
-def so_far(text, token_ids, finish_reason=None):
-    return CompletionOutput(text, token_ids, finish_reason, logprobs=None, index=0)
+def test_deltas_hold_each_character_and_token_once():
+    request = make_request("Once", max_tokens=4, stop="a fox")
+    deltas = []
+    for word in "a", " cat", "a", " dog":
+        append(request, *tokenizer().encode(word))
+        deltas.append(delta_of(request))
+    assert [delta.text for delta in deltas] == ["", "a cat", "", "a dog"]
+    assert [delta.token_ids for delta in deltas] == [[i] for i in request.output_token_ids]
+    assert [delta.finish_reason for delta in deltas] == [None, None, None, "length"]
 
 
-def test_a_cursor_passes_on_each_character_and_token_once():
-    cursor = Cursor(3)
-    assert cursor.advance(so_far("", [5])) == Delta(3, "", [5], first=True)
-    assert cursor.advance(so_far("熊", [5, 6])) == Delta(3, "熊", [6])
-    last = cursor.advance(so_far("熊 ran.", [5, 6, 7, 8], "length"))
-    assert last == Delta(3, " ran.", [7, 8], finish_reason="length")
+def test_a_step_that_is_undone_loses_and_repeats_no_delta():
+    llm = make_llm()
+    (whole,) = llm.generate(PROMPTS[0], exactly(6, n=2), use_tqdm=False)
+    request = llm.engine.new_request("a", PROMPTS[0], exactly(6, n=2))
+    request.deltas = True
+    llm.engine.enqueue(request)
+    update, calls, outputs = llm.engine._update, itertools.count(), []
+
+    def interrupted(*arguments):
+        made = update(*arguments)
+        if next(calls) % 2 == 0:
+            raise KeyboardInterrupt
+        return made
+
+    llm.engine._update = interrupted
+    while llm.engine.has_unfinished_requests():
+        with suppress(KeyboardInterrupt):
+            outputs += llm.engine.step()
+    for index, answer in enumerate(whole.outputs):
+        deltas = [output.outputs[index] for output in outputs]
+        assert "".join(delta.text for delta in deltas) == answer.text
+        assert [i for delta in deltas for i in delta.token_ids] == answer.token_ids
+
+
+def test_only_the_first_delta_of_each_answer_is_marked_so():
+    job = Job(num_answers=2, stream=True)
+    for index in 1, 1, 0:
+        job.post(index, CompletionOutput("", [5], None, None, 0))
+    assert [(delta.index, delta.first) for delta in job.mailbox] == [
+        (1, True),
+        (1, False),
+        (0, True),
+    ]
 
 
 def test_a_chunk_has_the_head_and_one_choice_with_the_new_text():

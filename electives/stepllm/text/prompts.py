@@ -1,11 +1,10 @@
-"""A prompt is text or token ids, bare or in a dictionary. It is checked before it is queued."""
+"""The forms that a prompt may have: text or token ids, bare or in a dictionary."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..common.checks import check_choice, check_int, check_text
-from .tokenizer import Tokenizer
+from ..common.checks import check_choice, check_text
 
 Prompt = str | Sequence[int] | Mapping[str, Any]  # {"prompt": ...} or {"prompt_token_ids": ...}
 
@@ -45,22 +44,3 @@ def salt_of(prompt: Prompt) -> str | None:
     if salt is not None:
         check_text("'cache_salt'", salt)
     return salt
-
-
-def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    token_ids = tokenizer.encode(prompt) if isinstance(prompt, str) else plain(prompt)
-    if not is_list(token_ids):
-        raise ValueError(f"a prompt is text or a list of token ids, got {reprlib.repr(prompt)}")
-    if not token_ids:
-        raise ValueError("the prompt is empty: it needs at least 1 token")
-    for token_id in token_ids:
-        check_int("a token id", plain(token_id), 0, vocab_size - 1)
-    return [int(token_id) for token_id in token_ids]
-
-
-def check_room(prompt_length: int, limit_name: str, limit: int) -> None:
-    if prompt_length >= limit:
-        raise ValueError(
-            f"a prompt of {prompt_length} tokens leaves no room for an answer: "
-            f"{limit_name} is {limit}"
-        )

@@ -1,4 +1,4 @@
 """Between the user's text and the model's token ids.
 
-May import: common.
+May import: nothing.
 """

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from ..inputs import Prompt
 from ..llm import LLM
 from ..sampling_params import SamplingParams
 from ..scheduling.request import Request
-from ..text.prompts import Prompt
 from .errors import ApiError
 from .protocol import Body, ChatRequest, Sampling
 

@@ -45,10 +45,9 @@ class LLM:
         config = EngineConfig(model=model, **options)
         self.engine = Engine(replace(config, **gpu_defaults(config) | options))
         if seed is not None:
-            self.engine.seeds = random.Random(int(seed))
+            self.engine.inputs.seeds = random.Random(int(seed))
         self.tokenizer = self.engine.tokenizer
-        self.stats = self.engine.stats
-        self.trace = self.engine.trace
+        self.stats, self.trace = self.engine.stats, self.engine.trace
         self._ids = map(str, itertools.count())
 
     def close(self) -> None:

@@ -4,25 +4,22 @@ The batch is made up afresh for every step (continuous batching). A request leav
 done, and one that arrives between two steps can take part in the next.
 """
 
-import secrets
 import threading
 import time
-from collections import Counter
 from collections.abc import Generator
 
-from .common.checks import check_int
 from .common.process import refuse_forked_process
 from .engine_config import EngineConfig
+from .inputs import Inputs, Prompt
 from .loading.loader import find_model
 from .model.model_config import read_config
-from .outputs import CompletionOutput, RequestOutput
+from .outputs import RequestOutput, output_of
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
 from .scheduling.request import Request, Sample
 from .scheduling.scheduler import Scheduler
-from .scheduling.stats import Stats, StepTrace
-from .text.prompts import Prompt, check_room, encode_prompt
+from .scheduling.stats import Tracer
 from .text.tokenizer import Tokenizer
 
 
@@ -36,43 +33,20 @@ class Engine:
         self.max_model_len = config.length_limit(self.model_config.max_positions)
         self.runner = Runner(folder)
         self.scheduler = Scheduler(config)
+        self.new_request = Inputs(self.tokenizer, self.model_config, self.max_model_len).new_request
         self.requests: dict[str, Request] = {}  # the unfinished ones, oldest first
         self.lock = threading.RLock()  # held by the thread whose turn it is to drive the engine
-        self.stats = Stats()
-        self.trace: list[StepTrace] = []
-
-    def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
-        """Check a prompt and work out when its answer must end."""
-        refuse_forked_process()
-        self._check_unused(request_id)
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"expected SamplingParams, got {params!r}")
-        check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
-        token_ids = encode_prompt(prompt, self.tokenizer, self.model_config.vocab_size)
-        check_room(len(token_ids), "max_model_len", self.max_model_len)
-        limit = self.max_model_len
-        return Request(
-            request_id=request_id,
-            params=params,
-            prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=token_ids,
-            token_ids=list(token_ids),
-            stop_token_ids=frozenset() if params.ignore_eos else self.model_config.eos_token_ids,
-            max_length=min(limit, len(token_ids) + (params.max_tokens or limit)),
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
-        )
+        self.tracer = Tracer(self.scheduler)
+        self.stats, self.trace = self.tracer.stats, self.tracer.steps
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
         self.enqueue(self.new_request(request_id, prompt, params))
 
     def enqueue(self, request: Request) -> None:
-        self._check_unused(request.request_id)
+        if request.request_id in self.requests:
+            raise ValueError(f"request id {request.request_id!r} is already in use")
         self.requests[request.request_id] = request
         self.scheduler.add(request)
-
-    def _check_unused(self, request_id: str) -> None:
-        if request_id in self.requests:
-            raise ValueError(f"request id {request_id!r} is already in use")
 
     def abort_request(self, request_id: str) -> None:
         """Drop a request and free its memory. An unknown or finished id is ignored."""
@@ -103,61 +77,43 @@ class Engine:
         """Make one forward call. Return the answer so far of each request that gained a token."""
         if not self.requests:
             return []
-        before, lengths = {}, {}
+        before = []
         try:
             started = time.perf_counter()
             plan = self.scheduler.schedule()
             samples = self.runner.run(plan)
-            before = {r.request_id: self.requests[r.request_id] for r, _ in samples}
-            lengths = {request: len(request.token_ids) for request, _ in samples}
+            before = [(r, len(r.token_ids)) for r, _ in samples]
             return self._update(plan, samples, started)
         except BaseException:
-            # Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
-            # So the step is undone. All else can be computed again from the tokens before it.
-            for request, length in lengths.items():
-                request.rewind(length)
-            self.requests = before | self.requests
-            self.scheduler.restart(list(self.requests.values()))
-            self.runner.cache.entries.clear()
+            self._undo(before)
             raise
 
     def _update(
         self, plan: Plan, samples: list[tuple[Request, Sample]], started: float
     ) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
-        gained = self._hand_out(plan, samples)
-        self._record(plan, gained, started)
-        for request in gained:
-            if request.finish_reason is not None:
-                self.abort_request(request.request_id)
-        return [self._output(r) for r in gained if r.streamed or r.finish_reason is not None]
-
-    def _hand_out(self, plan: Plan, samples: list[tuple[Request, Sample]]) -> list[Request]:
-        """Note what was computed and append the new tokens. Return the request of each."""
         for chunk in plan.chunks:
             chunk.request.num_computed_tokens = chunk.end
         for request, sample in samples:
             request.append(sample)
-        return [request for request, _ in samples]
+        gained = [request for request, _ in samples]
+        self.tracer.record(plan, gained, started)
+        for request in gained:
+            if request.finish_reason is not None:
+                self.abort_request(request.request_id)
+        return [
+            output_of(r, self.tokenizer)
+            for r in gained
+            if r.streamed or r.finish_reason is not None
+        ]
 
-    def _record(self, plan: Plan, gained: list[Request], started: float) -> None:
-        held = sum(request.num_computed_tokens for request in self.scheduler.running)
-        step = StepTrace(
-            seconds=time.perf_counter() - started,
-            computed={chunk.request.request_id: len(chunk.token_ids) for chunk in plan.chunks},
-            generated=dict(Counter(request.request_id for request in gained)),
-            kv_used=held,
-            kv_reserved=held,  # a request's tensors are just as long as its tokens
-        )
-        self.stats.add_step(step)
-        if self.config.trace:
-            self.trace.append(step)
+    def _undo(self, before: list[tuple[Request, int]]) -> None:
+        """Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
 
-    def _output(self, request: Request) -> RequestOutput:
-        token_ids = request.output_token_ids
-        text = self.tokenizer.decode(token_ids)
-        logprobs = None if request.params.logprobs is None else list(request.logprobs)
-        completion = CompletionOutput(text, token_ids, request.finish_reason, logprobs)
-        return RequestOutput(
-            request.request_id, request.prompt_token_ids, [completion], request.prompt
-        )
+        So take back the step's tokens. All else can be computed again from those before them.
+        """
+        for request, length in before:
+            request.rewind(length)
+            self.requests[request.request_id] = request  # the step may have ended it
+        self.scheduler.restart(list(self.requests.values()))
+        self.runner.cache.entries.clear()

@@ -50,7 +50,7 @@ class Writer:
         return DONE
 
     def whole(self, deltas: list[Delta], job: Job) -> Json:
-        answers: list[list[Delta]] = [[] for _ in job.cursors]
+        answers: list[list[Delta]] = [[] for _ in job.lengths]
         for delta in deltas:
             answers[delta.index].append(self._take(delta))
         choices = [self._whole_choice(answer) for answer in answers]
@@ -108,7 +108,7 @@ def join(deltas: list[Delta]) -> Delta:
 
 
 def usage(job: Job) -> Json:
-    generated = sum(cursor.num_tokens for cursor in job.cursors)
+    generated = sum(job.lengths)
     details = {"cached_tokens": job.cached_tokens}
     return counts(job.prompt_tokens, generated) | {"prompt_tokens_details": details}
 

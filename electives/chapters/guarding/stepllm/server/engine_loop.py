@@ -101,6 +101,7 @@ class EngineLoop:
     def _enqueue(self, job: Job, requests: list[Request]) -> None:
         for place, request in enumerate(requests):
             self._owners[request.request_id] = job, place * request.params.n
+            request.deltas = True
         if self.failure:  # it failed while this job was being tokenized
             return self._fail_jobs(self.failure)
         for request in requests:
@@ -124,10 +125,9 @@ class EngineLoop:
             if output.finished:  # before the last delta, after which the reader adds up the usage
                 del self._owners[output.request_id]
                 job.cached_tokens += output.num_cached_tokens
-            for answer in output.outputs:
-                cursor = job.cursors[first_answer + answer.index]
-                if len(answer.token_ids) > cursor.num_tokens:
-                    job.mailbox.append(cursor.advance(answer))
+            for index, new in enumerate(output.outputs, first_answer):
+                if new.token_ids:
+                    job.post(index, new)
             if job.stream or output.finished:
                 to_wake.add(job)
         self._wake(to_wake)

@@ -43,7 +43,7 @@ class Writer:
         return DONE
 
     def whole(self, deltas: list[Delta], job: Job) -> Json:
-        answers: list[list[Delta]] = [[] for _ in job.cursors]
+        answers: list[list[Delta]] = [[] for _ in job.lengths]
         for delta in deltas:
             answers[delta.index].append(delta)
         choices = [self._choice(join(answer)) for answer in answers]
@@ -76,7 +76,7 @@ def join(deltas: list[Delta]) -> Delta:
 
 
 def usage(job: Job) -> Json:
-    generated = sum(cursor.num_tokens for cursor in job.cursors)
+    generated = sum(job.lengths)
     return {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": generated,

@@ -26,35 +26,25 @@ class Delta:
     first: bool = False
 
 
-@dataclass
-class Cursor:
-    """How much of an answer has been passed on, and when."""
-
-    index: int
-    time: float
-    num_chars: int = 0
-    num_tokens: int = 0
-
-    def advance(self, answer: CompletionOutput, now: float) -> Delta:
-        """The engine reports the whole answer so far. Return the part that is new."""
-        text, start = answer.text[self.num_chars :], self.num_tokens
-        logprobs = None if answer.logprobs is None else answer.logprobs[start:]
-        self.time, self.num_chars, self.num_tokens = now, len(answer.text), len(answer.token_ids)
-        token_ids = answer.token_ids[start:]
-        return Delta(self.index, text, token_ids, logprobs, answer.finish_reason, start == 0)
-
-
 class Job:
     def __init__(self, num_answers: int, stream: bool) -> None:
         self.stream = stream
         self.arrived = time.perf_counter()
-        self.cursors = [Cursor(index, self.arrived) for index in range(num_answers)]
+        self.lengths = [0] * num_answers  # in tokens, so far
+        self.times = [self.arrived] * num_answers  # when each last grew
         self.request_ids: list[str] = []
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.mailbox: deque[Delta] = deque()  # append and popleft are safe across threads
         self._error: ApiError | None = None
         self._news = asyncio.Event()
+
+    def post(self, index: int, new: CompletionOutput) -> None:
+        first = self.lengths[index] == 0
+        self.lengths[index] += len(new.token_ids)
+        self.mailbox.append(
+            Delta(index, new.text, new.token_ids, new.logprobs, new.finish_reason, first)
+        )
 
     def wake(self, error: ApiError | None = None) -> None:
         """Send the reader to the mailbox, or end the job with an error. On the event loop only."""
@@ -63,7 +53,7 @@ class Job:
 
     async def read(self) -> AsyncIterator[list[Delta]]:
         """Everything that has come since the last look, until every answer has ended."""
-        running = len(self.cursors)
+        running = len(self.lengths)
         while running:
             await self._news.wait()
             self._news.clear()

@@ -54,6 +54,8 @@ class Request:
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
     history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
     streamed: bool = True  # whether anyone reads the answer before it is finished
+    deltas: bool = False  # whether its outputs hold only what is new
+    num_sent: int = 0  # how many of its output tokens have gone out in those
     prompt: str | None = None  # its text, if it was given as text
 
     @property
@@ -99,3 +101,5 @@ class Request:
         self.detokenizer = Detokenizer(tokenizer, self.prompt_token_ids, stop)
         for token_id in self.output_token_ids:
             self.detokenizer.add(token_id)
+        if self.num_sent:  # earlier steps have sent all that is left
+            self.num_sent, self.detokenizer.text = len(self.output_token_ids), ""

@@ -126,6 +126,7 @@ class EngineLoop:
     def _enqueue(self, job: Job, requests: list[Request]) -> None:
         for place, request in enumerate(requests):
             self._owners[request.request_id] = job, place * request.params.n
+            request.deltas = True
         if self.failure:  # it failed while this job was being tokenized
             return self._fail_jobs(self.failure)
         for request in requests:
@@ -159,11 +160,11 @@ class EngineLoop:
                 del self._owners[output.request_id]
                 job.cached_tokens += output.num_cached_tokens
                 self.metrics.observe_end(now - job.arrived)
-            for answer in output.outputs:
-                cursor = job.cursors[first_answer + answer.index]
-                if len(answer.token_ids) > cursor.num_tokens:
-                    self.metrics.observe_token(now - cursor.time, first=cursor.num_tokens == 0)
-                    job.mailbox.append(cursor.advance(answer, now))
+            for index, new in enumerate(output.outputs, first_answer):
+                if new.token_ids:
+                    self.metrics.observe_token(now - job.times[index], first=not job.lengths[index])
+                    job.times[index] = now
+                    job.post(index, new)
             if job.stream or output.finished:
                 to_wake.add(job)
         self._wake(to_wake)

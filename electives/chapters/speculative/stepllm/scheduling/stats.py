@@ -1,8 +1,13 @@
 """The engine counts its own work. Counts are the same on every machine, which seconds are not."""
 
+import time
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
-from .plan import BlockMoves
+from .plan import BlockMoves, Plan
+from .request import Request
+from .scheduler import Scheduler
 
 
 @dataclass
@@ -56,3 +61,42 @@ class StepTrace:
     block_tables: dict[str, list[int]]  # of every running request
     drafts: dict[str, list[int]]
     accepted: dict[str, int]  # how many of them
+
+
+class Tracer:
+    def __init__(self, scheduler: Scheduler, request_ids: Container[str]) -> None:
+        self.scheduler, self.request_ids = scheduler, request_ids
+        self.keeps_steps = scheduler.config.trace
+        self.stats = Stats()
+        self.steps: list[StepTrace] = []
+
+    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+        kv, name = self.scheduler.kv, self._name
+        drafted = [chunk for chunk in plan.chunks if chunk.num_drafts]
+        traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
+        step = StepTrace(
+            seconds=time.perf_counter() - started,
+            computed={name(chunk.request): len(chunk.token_ids) for chunk in plan.chunks},
+            generated=dict(Counter(name(r) for r in gained if r.finish_reason != "error")),
+            kv_used=kv.used_tokens(self.scheduler.running),
+            kv_reserved=kv.reserved_tokens,
+            preempted=[name(request) for request in plan.preempted],
+            swapped_out=[name(request) for request in plan.preempted if request.swap_blocks],
+            cached_tokens=plan.cached_tokens,
+            moves=plan.moves,
+            block_tables={name(r): list(r.blocks) for r in traced},
+            drafts={name(chunk.request): chunk.drafts for chunk in drafted},
+            accepted={name(chunk.request): chunk.count_accepted() for chunk in drafted},
+        )
+        self.stats.add_step(step)
+        if self.keeps_steps:
+            self.steps.append(step)
+
+    def _name(self, request: Request) -> str:
+        """Its key in a trace. Sample 1 of "a" must not be taken for a request called "a/1"."""
+        if not request.index:
+            return request.request_id
+        name = request.name
+        while name in self.request_ids:
+            name += "'"
+        return name

@@ -1,8 +1,13 @@
 """The engine counts its own work. Counts are the same on every machine, which seconds are not."""
 
+import time
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
-from .plan import BlockMoves
+from .plan import BlockMoves, Plan
+from .request import Request
+from .scheduler import Scheduler
 
 
 @dataclass
@@ -47,3 +52,38 @@ class StepTrace:
     cached_tokens: int
     moves: BlockMoves
     block_tables: dict[str, list[int]]  # of every running request
+
+
+class Tracer:
+    def __init__(self, scheduler: Scheduler, request_ids: Container[str]) -> None:
+        self.scheduler, self.request_ids = scheduler, request_ids
+        self.keeps_steps = scheduler.config.trace
+        self.stats = Stats()
+        self.steps: list[StepTrace] = []
+
+    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+        kv, name = self.scheduler.kv, self._name
+        traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
+        step = StepTrace(
+            seconds=time.perf_counter() - started,
+            computed={name(chunk.request): len(chunk.token_ids) for chunk in plan.chunks},
+            generated=dict(Counter(name(request) for request in gained)),
+            kv_used=kv.used_tokens(self.scheduler.running),
+            kv_reserved=kv.reserved_tokens,
+            preempted=[name(request) for request in plan.preempted],
+            cached_tokens=plan.cached_tokens,
+            moves=plan.moves,
+            block_tables={name(r): list(r.blocks) for r in traced},
+        )
+        self.stats.add_step(step)
+        if self.keeps_steps:
+            self.steps.append(step)
+
+    def _name(self, request: Request) -> str:
+        """Its key in a trace. Sample 1 of "a" must not be taken for a request called "a/1"."""
+        if not request.index:
+            return request.request_id
+        name = request.name
+        while name in self.request_ids:
+            name += "'"
+        return name

@@ -1,6 +1,12 @@
 """The engine counts its own work. Counts are the same on every machine, which seconds are not."""
 
+import time
+from collections import Counter
 from dataclasses import dataclass
+
+from .plan import Plan
+from .request import Request
+from .scheduler import Scheduler
 
 
 @dataclass
@@ -41,3 +47,26 @@ class StepTrace:
     kv_reserved: int  # tokens it had set room aside for
     preempted: list[str]
     block_tables: dict[str, list[int]]  # of every running request
+
+
+class Tracer:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.keeps_steps = scheduler, scheduler.config.trace
+        self.stats = Stats()
+        self.steps: list[StepTrace] = []
+
+    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+        kv = self.scheduler.kv
+        traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
+        step = StepTrace(
+            seconds=time.perf_counter() - started,
+            computed={chunk.request.request_id: len(chunk.token_ids) for chunk in plan.chunks},
+            generated=dict(Counter(request.request_id for request in gained)),
+            kv_used=kv.used_tokens(self.scheduler.running),
+            kv_reserved=kv.reserved_tokens,
+            preempted=[request.request_id for request in plan.preempted],
+            block_tables={r.request_id: list(r.blocks) for r in traced},
+        )
+        self.stats.add_step(step)
+        if self.keeps_steps:
+            self.steps.append(step)
