@@ -1,13 +1,14 @@
 """Record a run of the engine, to be stepped through.
 
-A frame is the engine's books just after one step, as plain JSON. A notebook shows one frame as a
-still picture, and the book puts a player for all of them in its place.
+The frames are those that the server records for its page. A notebook shows one of them as a still
+picture, and the book puts a player for all of them in its place.
 """
 
 from __future__ import annotations
 
 import base64
 import io
+import json
 from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,10 +17,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-if TYPE_CHECKING:  # the lesson knows this package as plain `stepllm`
+if TYPE_CHECKING or __package__:
     from .stepllm import LLM, SamplingParams
-    from .stepllm.engine import Engine
-    from .stepllm.scheduling.request import Request
+    from .stepllm.server.page.recorder import Recorder, play_back
+else:  # a lesson knows this package as plain `stepllm`
+    from stepllm.server.page.recorder import Recorder, play_back
 
 Json = dict[str, Any]
 
@@ -37,145 +39,47 @@ def record(llm: LLM, arrivals: list[Arrival]) -> list[Json]:
     engine = llm.engine
     if not engine.config.trace or engine.trace or engine.requests:
         raise ValueError("recording needs a new LLM(trace=True)")
-    if getattr(engine, "overlap", None):  # its books would be one step ahead of its answers
+    if engine.config.overlaps:  # its books would be one step ahead of its answers
         raise ValueError("recording needs async_scheduling=False")
     recorder, due = Recorder(engine), deque(sorted(arrivals, key=lambda arrival: arrival.after))
-    while due and due[0].after == 0:
-        recorder.add(due.popleft())
-    frames = [recorder.frame(batch=[], waiting_for=None)]
+    frames: list[Json] = []
     while due or engine.requests:
         now = len(engine.trace) if engine.requests else due[0].after
         while due and due[0].after <= now:
-            recorder.add(due.popleft())
-        frames.append(recorder.step())
+            arrival = due.popleft()
+            request = engine.new_request(arrival.name, arrival.prompt, arrival.params)
+            recorder.arriving(request)
+            engine.enqueue(request)
+        if not frames:
+            recorder.record(batch=[])
+            frames.append(newest(recorder))
+        engine.step()
+        recorder.stepped()
+        frames.append(with_details(newest(recorder), llm))
     return frames
 
 
-class Recorder:
-    """Works out the events from the trace, and from the requests before and after a step."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.requests: dict[str, Request] = {}  # every sample so far, by its name in the trace
-        self.paused: dict[str, bool] = {}  # those that were preempted -> whether swapped out
-        self.events: list[Json] = []  # since the last frame
-
-    def note(self, kind: str, request: Request, **details: Any) -> None:
-        self.events.append({"kind": kind, **identify(request), **details})
-
-    def add(self, arrival: Arrival) -> None:
-        self.engine.add_request(arrival.name, arrival.prompt, arrival.params)
-        samples = self.engine.requests[arrival.name]
-        self.requests |= {sample.name: sample for sample in samples}
-        self.note("arrived", samples[0], prompt_tokens=len(samples[0].prompt_token_ids))
-
-    def step(self) -> Json:
-        scheduler, requests = self.engine.scheduler, self.requests
-        was_waiting = list(scheduler.waiting)
-        unfinished = [r for r in requests.values() if r.finish_reason is None]
-        forks = {r.name: list(r.forks) for r in unfinished}
-        self.engine.step()
-        step, batch = self.engine.trace[-1], []
-
-        for name in step.preempted:
-            self.paused[name] = name in step.swapped_out
-            self.note("preempted", requests[name], swapped=self.paused[name])
-        for name, tokens in step.computed.items():
-            # Only an engine that guesses tokens ahead has drafts in its trace.
-            drafts, generated = (
-                getattr(step, "drafts", {}).get(name, []),
-                step.generated.get(name, 0),
-            )
-            entry = identify(requests[name]) | {
-                "tokens": tokens,
-                "generated": generated,
-                "drafts": len(drafts),
-                "accepted": getattr(step, "accepted", {}).get(name, 0),
-            }
-            if drafts:
-                entry["guesses"] = self.spell(drafts)
-                entry["gained"] = self.spell(requests[name].token_ids[-generated:])
-            batch.append(entry)
-            if requests[name] in was_waiting:
-                self.note_start(requests[name], entry)
-        for source, target in step.moves.copy:
-            owner = next(name for name, table in step.block_tables.items() if target in table)
-            self.note("copied", requests[owner], source=source, target=target)
-        for request in unfinished:
-            for child in forks[request.name]:
-                if child in scheduler.running:
-                    self.note("forked", child)
-        for request in unfinished:
-            if request.finish_reason is not None:
-                blocks = step.block_tables.get(request.name, [])  # held until the step's end
-                self.note("ended", request, reason=request.finish_reason, blocks=blocks)
-
-        slots = sum(1 + len(forks[name]) for name in step.block_tables)
-        return self.frame(batch, self.waiting_for(batch, slots))
-
-    def spell(self, token_ids: list[int]) -> list[str]:
-        return [self.engine.tokenizer.decode([i], skip_special_tokens=False) for i in token_ids]
-
-    def note_start(self, request: Request, entry: Json) -> None:
-        """Whatever lies before its first chunk came from the prefix cache, or from swap."""
-        end = request.num_computed_tokens
-        if entry["generated"]:  # then the chunk reached what was its last token
-            end = len(request.token_ids) - entry["generated"]
-        start = end - (entry["tokens"] - entry["drafts"])
-        if request.name in self.paused:
-            swapped = self.paused.pop(request.name)
-            self.note("resumed", request, swapped=swapped, cached_tokens=0 if swapped else start)
-        else:
-            self.note("admitted", request, cached_tokens=start)
-
-    def waiting_for(self, batch: list[Json], slots: int) -> str | None:
-        """What the last step lacked for the first in line."""
-        config = self.engine.config
-        if not self.engine.scheduler.waiting:
-            return None
-        if self.engine.trace[-1].preempted:
-            return "memory"
-        if slots >= config.max_num_seqs:
-            return "slot"
-        spent = sum(entry["tokens"] - entry["drafts"] for entry in batch)
-        return "budget" if spent == config.max_num_batched_tokens else "memory"
-
-    def frame(self, batch: list[Json], waiting_for: str | None) -> Json:
-        scheduler, stats = self.engine.scheduler, self.engine.stats
-        pool = scheduler.kv.pool
-        named = {pool.find(name) for r in self.requests.values() for name in r.block_hashes}
-        events, self.events = self.events, []
-        return {
-            "step": stats.forward_calls,
-            "block_size": scheduler.kv.block_size,
-            "num_blocks": pool.num_blocks,
-            "used_blocks": len(pool.ref_counts),
-            "shared_blocks": {str(block): n for block, n in pool.ref_counts.items() if n > 1},
-            "findable_blocks": [block for block in pool.free if block in named],
-            "running": [self.describe(request) for request in scheduler.running],
-            "waiting": [self.describe(request) for request in scheduler.waiting],
-            "num_waiting": len(scheduler.waiting),
-            "waiting_for": waiting_for,
-            "batch": batch,
-            "events": events,
-            "generated_tokens": stats.generated_tokens,
-            "cached_tokens": stats.cached_tokens,
-            "preemptions": stats.preemptions,
-        }
-
-    def describe(self, request: Request) -> Json:
-        return identify(request) | {
-            "prompt_tokens": len(request.prompt_token_ids),
-            "output_tokens": len(request.output_token_ids),
-            "computed_tokens": request.num_computed_tokens,
-            "blocks": list(request.blocks),
-            "swapped": bool(request.swap_blocks),
-            "preempted": request.name in self.paused,
-        }
+def newest(recorder: Recorder) -> Json:
+    frames, _ = recorder.copy()
+    frame: Json = json.loads(play_back(frames[-1:], 0))["frames"][0]
+    return frame
 
 
-def identify(request: Request) -> Json:
-    return {"id": request.request_id, "index": request.index}
+def with_details(frame: Json, llm: LLM) -> Json:
+    """A lesson may show what a server must not: the text of drafts. It also marks freed blocks."""
+    plan, step = llm.engine.tracer.latest
+
+    def spell(token_ids: list[int]) -> list[str]:
+        return [llm.tokenizer.decode([i], skip_special_tokens=False) for i in token_ids]
+
+    for entry, chunk in zip(frame["batch"], plan.chunks, strict=True):
+        if chunk.drafts:
+            entry["guesses"] = spell(chunk.drafts)
+            entry["gained"] = spell(chunk.request.token_ids[-entry["generated"] :])
+    for event in frame["events"]:
+        if event["kind"] == "ended":
+            event["blocks"] = step.block_tables.get(label(event), [])
+    return frame
 
 
 @dataclass
@@ -239,7 +143,7 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
         drafts = f", {e['accepted']} of {e['drafts']} drafts accepted" if e["drafts"] else ""
         return label(e), f"{label(e)}: {e['tokens']}{drafts}"
 
-    why = f" (no {frame['waiting_for']} to spare in this step)" if frame["waiting_for"] else ""
+    why = f" (no {frame['waiting_for']} to spare)" if frame["waiting_for"] else ""
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),

@@ -37,8 +37,6 @@ def record(llm: LLM, arrivals: list[Arrival]) -> list[Json]:
     engine = llm.engine
     if not engine.config.trace or engine.trace or engine.requests:
         raise ValueError("recording needs a new LLM(trace=True)")
-    if getattr(engine, "overlap", None):  # its books would be one step ahead of its answers
-        raise ValueError("recording needs async_scheduling=False")
     recorder, due = Recorder(engine), deque(sorted(arrivals, key=lambda arrival: arrival.after))
     while due and due[0].after == 0:
         recorder.add(due.popleft())
@@ -81,20 +79,8 @@ class Recorder:
             self.paused[name] = name in step.swapped_out
             self.note("preempted", requests[name], swapped=self.paused[name])
         for name, tokens in step.computed.items():
-            # Only an engine that guesses tokens ahead has drafts in its trace.
-            drafts, generated = (
-                getattr(step, "drafts", {}).get(name, []),
-                step.generated.get(name, 0),
-            )
-            entry = identify(requests[name]) | {
-                "tokens": tokens,
-                "generated": generated,
-                "drafts": len(drafts),
-                "accepted": getattr(step, "accepted", {}).get(name, 0),
-            }
-            if drafts:
-                entry["guesses"] = self.spell(drafts)
-                entry["gained"] = self.spell(requests[name].token_ids[-generated:])
+            generated = step.generated.get(name, 0)
+            entry = identify(requests[name]) | {"tokens": tokens, "generated": generated}
             batch.append(entry)
             if requests[name] in was_waiting:
                 self.note_start(requests[name], entry)
@@ -113,15 +99,12 @@ class Recorder:
         slots = sum(1 + len(forks[name]) for name in step.block_tables)
         return self.frame(batch, self.waiting_for(batch, slots))
 
-    def spell(self, token_ids: list[int]) -> list[str]:
-        return [self.engine.tokenizer.decode([i], skip_special_tokens=False) for i in token_ids]
-
     def note_start(self, request: Request, entry: Json) -> None:
         """Whatever lies before its first chunk came from the prefix cache, or from swap."""
         end = request.num_computed_tokens
         if entry["generated"]:  # then the chunk reached what was its last token
             end = len(request.token_ids) - entry["generated"]
-        start = end - (entry["tokens"] - entry["drafts"])
+        start = end - entry["tokens"]
         if request.name in self.paused:
             swapped = self.paused.pop(request.name)
             self.note("resumed", request, swapped=swapped, cached_tokens=0 if swapped else start)
@@ -137,7 +120,7 @@ class Recorder:
             return "memory"
         if slots >= config.max_num_seqs:
             return "slot"
-        spent = sum(entry["tokens"] - entry["drafts"] for entry in batch)
+        spent = sum(entry["tokens"] for entry in batch)
         return "budget" if spent == config.max_num_batched_tokens else "memory"
 
     def frame(self, batch: list[Json], waiting_for: str | None) -> Json:
@@ -235,15 +218,11 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
         pause = " swapped out" if r["swapped"] else " paused" if r["preempted"] else ""
         return label(r), f"{label(r)}: {r['prompt_tokens']} + {r['output_tokens']}{pause}"
 
-    def computed(e: Json) -> tuple[str, str]:
-        drafts = f", {e['accepted']} of {e['drafts']} drafts accepted" if e["drafts"] else ""
-        return label(e), f"{label(e)}: {e['tokens']}{drafts}"
-
     why = f" (no {frame['waiting_for']} to spare in this step)" if frame["waiting_for"] else ""
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),
-        ("Batch (tokens computed)", [computed(entry) for entry in frame["batch"]]),
+        ("Batch (tokens computed)", [(label(e), f"{label(e)}: {e['tokens']}") for e in frame["batch"]]),
         ("Block tables", [(label(r), f"{label(r)}: {r['blocks']}") for r in frame["running"]]),
     ]
 

@@ -3,12 +3,10 @@
 import json
 from collections import Counter
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
 SCHEDULER, PAGED, OPTIMIZED = "phase4_scheduler", "phase5_paged", "electives"
 SHARED = list(range(10, 18))  # two blocks
 # A name, a prompt, the length of the answer, and the step after which it arrives.
@@ -162,8 +160,3 @@ def test_the_batch_counts_the_drafts_and_those_accepted(runs):
 def test_an_engine_that_has_run_is_refused(runs, name):
     with pytest.raises(ValueError, match="needs a new LLM"):
         import_module(f"{RUNS[name][0]}.recording").record(runs[name].llm, [])
-
-
-def test_the_two_paged_phases_have_the_same_recorder():
-    paged, optimized = (ROOT / phase / "recording.py" for phase in (PAGED, OPTIMIZED))
-    assert paged.read_bytes() == optimized.read_bytes()

@@ -67,7 +67,7 @@ def build(source: Path, site: Path) -> bool:
         )
         app.build()
     for name in PLAYER:
-        shutil.copy(all_phases()[-1].engine / "server" / name, site / "_static")
+        shutil.copy(all_phases()[-1].engine / "server" / "page" / name, site / "_static")
     font = files("ziamath.fonts") / "STIXTwoMath-Regular.ttf"
     (site / "_static" / font.name).write_bytes(font.read_bytes())
     return not app.statuscode

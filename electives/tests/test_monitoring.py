@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ..stepllm import LLM, SamplingParams
 from ..stepllm.server import background_server
-from ..stepllm.server.metrics import snapshot
+from ..stepllm.server.metrics import snapshot, with_shared_blocks
 from .serving import (
     GREEDY,
     LONG,
@@ -47,7 +47,7 @@ def test_a_snapshot_has_the_queues_and_the_blocks_that_are_shared():
         engine.add_request(f"later{place}/0", [5], SamplingParams())
     engine.step()
     engine.step()
-    state = snapshot(engine)
+    state = with_shared_blocks(snapshot(engine))
     one, other = (request["blocks"] for request in state.pop("running"))
     assert [request["id"] for request in state.pop("waiting")] == [f"later{i}" for i in range(64)]
     assert one[:2] == other[:2] and one[2] != other[2]

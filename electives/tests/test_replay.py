@@ -8,9 +8,11 @@ from collections import Counter
 
 import pytest
 
-from ..stepllm.server import background_server, recorder, tallies
-from ..stepllm.server.page import live_frame
-from ..stepllm.server.recorder import Recorder, play_back
+from ..stepllm.server import background_server
+from ..stepllm.server.metrics import with_shared_blocks
+from ..stepllm.server.page import recorder, tallies
+from ..stepllm.server.page.frames import live_frame
+from ..stepllm.server.page.recorder import Recorder, play_back
 from .browser import browser, in_view, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
 from .scripted import scripted_llm
@@ -39,7 +41,7 @@ def run_out(recording):
     while recording.engine.has_unfinished_requests():
         recording.engine.step()
         recording.stepped()
-        live.append(json.loads(json.dumps(live_frame(recording.engine))))
+        live.append(json.loads(json.dumps(with_shared_blocks(live_frame(recording.engine)))))
     return live
 
 

@@ -6,6 +6,7 @@ they are treated alike, so there is no prefill mode and no decode mode. First co
 """
 
 from collections import deque
+from typing import Any
 
 from ..engine_config import EngineConfig
 from .kv_manager import KVManager
@@ -21,16 +22,18 @@ class Scheduler:
         self.kv = KVManager(config, max_kv_tokens, num_warm)
         self.waiting: deque[Request] = deque()  # oldest first, holding no block of the cache
         self.running: list[Request] = []  # oldest first
+        self.events: list[tuple[str, Request, dict[str, Any]]] = []  # since the last step began
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
         """Take out a request that finished or was aborted. Its slot is free for the next step."""
-        if request in self.running:
-            self.running.remove(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        for queue in self.running, self.waiting:
+            if request in queue:
+                queue.remove(request)
+                self.events += [("ended", sample, {}) for sample in (request, *request.forks)]
+                break
         self.kv.free(request)
 
     def schedule(self) -> Plan:
@@ -51,8 +54,11 @@ class Scheduler:
 
     def _continue_running(self, plan: Plan) -> None:
         while plan.budget and len(plan.chunks) < len(self.running):
-            request = self.running[len(plan.chunks)]
-            if self.kv.allocate(request, plan):
+            request, copied = self.running[len(plan.chunks)], len(plan.moves.copy)
+            fits = self.kv.allocate(request, plan)
+            for source, target in plan.moves.copy[copied:]:
+                self._report("copied", request, source=source, target=target)
+            if fits:
                 self._take_chunk(request, plan)
             else:
                 self._preempt(plan)
@@ -60,10 +66,15 @@ class Scheduler:
     def _admit_waiting(self, plan: Plan) -> None:
         """Start waiting requests, in order, while there is a slot, step budget and memory."""
         while plan.budget and self.waiting and self._has_free_slot():
-            request = self.waiting[0]
+            request, swapped = self.waiting[0], bool(self.waiting[0].swap_blocks)
             if not self.kv.admit(request, plan):
                 break  # if small requests could overtake, a large one might wait for ever
             self.running.append(self.waiting.popleft())
+            cached = 0 if swapped else request.num_computed_tokens
+            if request.num_preemptions:
+                self._report("resumed", request, swapped=swapped, cached_tokens=cached)
+            else:
+                self._report("admitted", request, cached_tokens=cached)
             self._take_chunk(request, plan)
 
     def _has_free_slot(self) -> bool:
@@ -116,6 +127,7 @@ class Scheduler:
         victim.num_preemptions += 1
         self.waiting.appendleft(victim)
         plan.preempted.append(victim)
+        self._report("preempted", victim, swapped=bool(victim.swap_blocks))
 
     def fork(self, parent: Request) -> None:
         """The parent's prompt is computed: start its other samples, right behind it in line."""
@@ -123,11 +135,15 @@ class Scheduler:
         children = [child for child in parent.forks if child.finish_reason is None]
         for child in children[:room]:
             self.kv.fork(parent, child)
+            self._report("forked", child)
         place = self.running.index(parent) + 1
         self.running[place:place] = children[:room]
         # Those without a slot wait with no blocks: they might hold what a running request needs.
         self.waiting.extendleft(reversed(children[room:]))
         parent.forks = []
+
+    def _report(self, kind: str, request: Request, **details: Any) -> None:
+        self.events.append((kind, request, details))
 
     def restart(self, requests: list[Request]) -> None:
         """Forget the whole cache, and queue these requests to be computed again."""

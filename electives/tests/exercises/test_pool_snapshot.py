@@ -1,8 +1,8 @@
-"""`snapshot`."""
+"""`snapshot` and `with_shared_blocks`."""
 
 import pytest
 
-from ...stepllm.server.metrics import describe, snapshot
+from ...stepllm.server.metrics import describe, snapshot, with_shared_blocks
 from ..helpers import SEED, exactly, make_llm
 
 
@@ -20,7 +20,6 @@ def test_an_idle_engine_uses_no_blocks_though_some_are_cached(engine):
         "block_size": 2,
         "num_blocks": 30,
         "used_blocks": 0,
-        "shared_blocks": {},
         "running": [],
         "waiting": [],
         "num_waiting": 0,
@@ -40,7 +39,8 @@ def test_a_shared_block_is_counted_once_and_listed_with_all_of_its_users(engine)
     running, waiting = list(engine.scheduler.running), list(engine.scheduler.waiting)
     first_block = {request.request_id: request.blocks[0] for request in running}
     state = snapshot(engine)
-    assert state["shared_blocks"] == {first_block["three"]: 3, first_block["two"]: 2}
+    shared = {first_block["three"]: 3, first_block["two"]: 2}
+    assert with_shared_blocks(state) == state | {"shared_blocks": shared}
     assert (state["used_blocks"], state["num_waiting"]) == (7, 3)
     assert state["running"] == [describe(request) for request in running]
     assert state["waiting"] == [describe(request) for request in waiting]

@@ -1,8 +1,8 @@
-"""`Tape.add` and `shared_blocks`."""
+"""`Tape.add`."""
 
 import random
 
-from ...stepllm.server.recorder import Tape, shared_blocks
+from ...stepllm.server.page.recorder import Tape
 from ..helpers import SEED
 
 
@@ -16,10 +16,3 @@ def test_the_tape_holds_the_longest_ending_that_fits_or_else_the_newest_frame():
         assert list(tape.entries) == kept
         assert tape.num_bytes == sum(size for _, size in kept)
         assert tape.dropped == len(added) - len(kept)
-
-
-def test_a_block_is_shared_if_it_is_in_several_tables():
-    tables = [[0, 5 + SEED, 1], [0, 5 + SEED, 2], [], [3, 0]]
-    assert shared_blocks(iter(tables)) == {0: 3, 5 + SEED: 2}
-    assert tables == [[0, 5 + SEED, 1], [0, 5 + SEED, 2], [], [3, 0]]
-    assert shared_blocks([[1, 2]]) == shared_blocks([]) == {}

@@ -24,10 +24,11 @@ from .errors import ApiError, handle
 from .guard import Guard
 from .hosts import check_hosts, checked_hosts
 from .job import Delta, Job
+from .metrics import with_shared_blocks
 from .page import PAGE_POLICY, read_page
+from .page.recorder import play_back
 from .parsing import ParsingAside
 from .protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from .recorder import play_back
 from .responses import Writer
 from .sse import event
 from .tokens import detokenize, tokenize
@@ -193,7 +194,8 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
 
     @app.get("/state")
     async def state() -> Response:
-        return JSONResponse(await loop.inspect(lambda _: loop.recorder.live()) | {"server": about})
+        frame = await loop.inspect(lambda _: loop.recorder.live())
+        return JSONResponse(with_shared_blocks(frame) | {"server": about})
 
     @app.get("/replay")
     async def replay() -> Response:

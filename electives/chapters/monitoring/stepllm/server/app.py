@@ -24,7 +24,7 @@ from .errors import ApiError, handle
 from .guard import Guard
 from .hosts import check_hosts, checked_hosts
 from .job import Delta, Job
-from .metrics import snapshot
+from .metrics import snapshot, with_shared_blocks
 from .parsing import ParsingAside
 from .protocol import Body, ChatRequest, CompletionRequest
 from .responses import Writer
@@ -176,7 +176,7 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
 
     @app.get("/state")
     async def state() -> Response:
-        return JSONResponse(await loop.inspect(snapshot))
+        return JSONResponse(with_shared_blocks(await loop.inspect(snapshot)))
 
     return app
 

@@ -3,6 +3,7 @@
 Both hold counts, and never text or token ids.
 """
 
+import collections
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -83,7 +84,6 @@ def snapshot(engine: Engine) -> dict[str, Any]:
         "block_size": engine.config.block_size,
         "num_blocks": pool.num_blocks,
         "used_blocks": len(pool.ref_counts),
-        "shared_blocks": {block: users for block, users in pool.ref_counts.items() if users > 1},
         "running": [describe(request) for request in scheduler.running],
         "waiting": [describe(request) for request in islice(scheduler.waiting, MAX_WAITING_SHOWN)],
         "num_waiting": len(scheduler.waiting),
@@ -91,6 +91,12 @@ def snapshot(engine: Engine) -> dict[str, Any]:
         "cached_tokens": engine.stats.cached_tokens,
         "preemptions": engine.stats.preemptions,
     }
+
+
+def with_shared_blocks(state: dict[str, Any]) -> dict[str, Any]:
+    """Add each block that is in several tables, and in how many. No step need wait for this."""
+    users = collections.Counter(block for entry in state["running"] for block in entry["blocks"])
+    return state | {"shared_blocks": {block: count for block, count in users.items() if count > 1}}
 
 
 def describe(request: Request) -> dict[str, Any]:

@@ -24,7 +24,9 @@ from .errors import ApiError, handle
 from .guard import Guard
 from .hosts import check_hosts, checked_hosts
 from .job import Delta, Job
-from .page import PAGE_POLICY, live_frame, read_page
+from .metrics import with_shared_blocks
+from .page import PAGE_POLICY, read_page
+from .page.frames import live_frame
 from .parsing import ParsingAside
 from .protocol import Body, ChatRequest, CompletionRequest
 from .responses import Writer
@@ -178,7 +180,7 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
 
     @app.get("/state")
     async def state() -> Response:
-        return JSONResponse(await loop.inspect(live_frame) | {"server": about})
+        return JSONResponse(with_shared_blocks(await loop.inspect(live_frame)) | {"server": about})
 
     @app.get("/", response_class=HTMLResponse)
     async def page() -> Response:

@@ -22,8 +22,8 @@ from ..scheduling.request import Request
 from .errors import ApiError
 from .job import Job
 from .metrics import Metrics
+from .page.recorder import Recorder
 from .protocol import MAX_ANSWERS
-from .recorder import Recorder
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.25
@@ -137,13 +137,9 @@ class EngineLoop:
     def _abort(self, job: Job) -> None:
         for request_id in job.request_ids:
             if self._owners.pop(request_id, None):
-                self._drop(request_id)
+                self.engine.abort_request(request_id)
+                self.recorder.aborted()
                 self.metrics.requests.labels("aborted").inc()
-
-    def _drop(self, request_id: str) -> None:
-        samples = self.engine.requests.get(request_id, [])
-        self.engine.abort_request(request_id)
-        self.recorder.aborted(samples)
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         now, to_wake = time.perf_counter(), set()
@@ -151,7 +147,8 @@ class EngineLoop:
             job, first_answer = self._owners[output.request_id]
             if output.error:  # this request's alone: the engine is well
                 del self._owners[output.request_id]
-                self._drop(output.request_id)
+                self.engine.abort_request(output.request_id)
+                self.recorder.aborted()
                 self.metrics.requests.labels("failed").inc()
                 logging.getLogger(__name__).error("A request has failed: %s", output.error)
                 self._wake({job}, ApiError(500, output.error, code="invalid_logits"))
