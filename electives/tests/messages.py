@@ -13,6 +13,7 @@ from ..stepllm.server.admission import Admission
 from ..stepllm.server.protocol import ChatRequest
 from .helpers import SEED, tokenizer
 from .models import copy_of_tiny
+from .schemas import flags
 from .serving import PANDA
 
 (EOS,) = tokenizer().eos_token_ids
@@ -71,4 +72,4 @@ def lets_finish(llm, text, **fields):
     body = ChatRequest.model_validate({"messages": PANDA} | fields)
     (request,) = Admission(llm).requests("a", body)
     token_ids = [*llm.tokenizer.encode(text), EOS]
-    return all(request.constraint.allowed(token_ids[:i])[t] for i, t in enumerate(token_ids))
+    return all(flags(request.constraint, token_ids[:i])[t] for i, t in enumerate(token_ids))

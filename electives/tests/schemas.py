@@ -2,13 +2,20 @@
 
 import random
 
+import numpy as np
+
 from .helpers import tokenizer
+
+
+def flags(constraint, output):
+    """The mask after this answer, as a boolean for each token."""
+    return np.unpackbits(constraint.allowed(output), bitorder="little").view(bool)
 
 
 def finishes(constraint, text):
     """Whether the masks let an answer be this text, and end."""
     token_ids = [*tokenizer().encode(text), *tokenizer().eos_token_ids]
-    return all(constraint.allowed(token_ids[:i])[token] for i, token in enumerate(token_ids))
+    return all(flags(constraint, token_ids[:i])[token] for i, token in enumerate(token_ids))
 
 
 def random_schema(seed):

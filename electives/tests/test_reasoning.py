@@ -13,6 +13,7 @@ from ..stepllm.text.thoughts import ThoughtSplitter
 from .commands import assert_refused, stepllm
 from .messages import fed, lets_finish, model_with, saying, splittings
 from .models import SMOLLM3, from_hub, slow
+from .schemas import flags
 from .serving import CHAT, GREEDY, PANDA, VALID, http, refusal, sdk
 
 TEMPLATE = (  # with a switch, as Qwen3's has
@@ -123,7 +124,7 @@ def test_a_format_holds_from_where_the_thoughts_end(thinker, wanted):
 def test_a_format_offers_no_thoughts_to_a_model_that_has_never_seen_the_tag(llm):
     body = ChatRequest.model_validate({"messages": PANDA, "structured_outputs": {"regex": "a"}})
     (request,) = Admission(llm, thinks=True).requests("a", body)
-    assert request.constraint.allowed([]).sum() == 1
+    assert flags(request.constraint, []).sum() == 1
 
 
 def test_a_format_keeps_the_space_that_it_begins_with(thinker, client):

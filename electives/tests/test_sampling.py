@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from ..stepllm import SamplingParams
@@ -43,6 +44,21 @@ def survivors(keep, settings, scale=1.0):
     return [row.nonzero().flatten().tolist() for row in probs]
 
 
+class Work(TorchFunctionMode):
+    """Notes what PyTorch is asked to do."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.longest_sort = [], 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.calls.append(func.__name__)
+        if func.__name__ in ("sort", "topk"):
+            self.longest_sort = max(self.longest_sort, result.values.shape[-1])
+        return result
+
+
 def generators(count):
     return [np.random.default_rng([SEED, row]) for row in range(count)]
 
@@ -74,14 +90,40 @@ def test_top_p_among_the_top_k_equals_top_p_over_the_whole_row_even_with_ties():
     assert torch.equal(probs, expected)
 
 
-def test_top_p_after_top_k_does_not_sort_the_vocabulary():
-    def sorts(**options):
-        with torch.profiler.profile(record_shapes=True) as profile:
-            distribution(random_tensor(2, 300), [make_request([1], **options), make_request([1])])
-        return [event.input_shapes[0] for event in profile.events() if event.name == "aten::sort"]
+@pytest.mark.parametrize("spread", [0, 1e-6, 0.3, 3, 30])
+@pytest.mark.parametrize("share", [0.0, 0.3, 0.9, 0.99])
+def test_top_p_keeps_what_sorting_the_whole_row_would(share, spread):
+    logits = random_tensor(8, 300).double() * spread
+    logits[4:] = logits[4:].round()  # so that many tie
+    probs = logits.softmax(dim=-1)
+    stay = transformers.TopPLogitsWarper(share)(None, logits).isfinite()
+    # `transformers` parts tokens that tie, and we keep them all.
+    expected = probs * (probs >= probs.where(stay, 1).amin(dim=-1, keepdim=True))
+    keep_top_p(probs, [share] * 8)
+    assert torch.equal(probs, expected)
 
-    assert [2, 300] in sorts(top_p=0.9)
-    assert [2, 300] not in sorts(top_p=0.9, top_k=20)
+
+def test_top_p_sorts_only_the_candidates_of_the_rows_that_ask_for_it():
+    logits = torch.zeros(2, 300)
+    logits[0, :5] = torch.arange(10, 15)
+    with Work() as work:
+        distribution(logits, [make_request([1], top_p=0.9), make_request([1])])
+    assert work.longest_sort == 5
+
+
+def test_top_p_after_top_k_sorts_only_those_and_reads_nothing_back():
+    requests = [make_request([1], top_p=0.9, top_k=20, presence_penalty=1), make_request([1])]
+    logits = random_tensor(2, 300)
+    with Work() as work:
+        distribution(logits, requests)
+    assert work.longest_sort == 20 and not {"__int__", "__bool__", "item", "tolist"} & {*work.calls}
+
+
+def test_row_that_is_not_numbers_leaves_the_top_p_of_others_alone():
+    probs = torch.tensor([[math.nan] * 5, PROBS])
+    keep_top_p(probs[:1], [0.6])
+    keep_top_p(probs, [0.6, 0.6])
+    assert probs[1].tolist() == [0, 0.5, 0, 0.25, 0]
 
 
 @pytest.mark.parametrize("scale", [1.0, 4.0])
@@ -112,15 +154,39 @@ def test_equally_likely_tokens_share_one_fate():
 def test_repetition_counts_the_prompt_and_the_other_penalties_only_the_output(penalties, expected):
     request = make_request([0, 1, 0], output=[2, 3, 2, 2], **penalties)
     logits = torch.tensor([4.0, -4.0, 4.0, -4.0, 4.0])
-    assert penalize(logits, request).tolist() == expected
+    assert penalize(logits[None], [request]).tolist() == [expected]
     assert logits.tolist() == [4, -4, 4, -4, 4], "logprobs are reported from the original"
+
+
+def test_each_row_of_a_batch_has_its_own_penalties():
+    settings = [
+        {"repetition_penalty": 2.0},
+        {},
+        {"frequency_penalty": 1.0},
+        {"presence_penalty": 1},
+    ]
+    requests = [make_request([0] * (1 + i), [i, i], **own) for i, own in enumerate(settings)]
+    expected = [[2, 4, 4, 4], [4, 4, 4, 4], [4, 4, 2, 4], [4, 4, 4, 3]]
+    assert penalize(torch.full((4, 4), 4.0), requests).tolist() == expected
+
+
+def test_penalties_take_as_many_operations_for_many_rows_as_for_one_and_none_if_unused():
+    def calls(rows, **penalties):
+        requests = [make_request([1, 2], [3, 3], **penalties) for _ in range(rows)]
+        logits = torch.zeros(rows, 4)
+        with Work() as work:
+            penalize(logits, requests)
+        return [name for name in work.calls if name != "__get__"]  # such as `shape`
+
+    penalties = {"repetition_penalty": 2.0, "presence_penalty": 1.0, "frequency_penalty": 1.0}
+    assert calls(32, **penalties) == calls(1, **penalties) and calls(32) == []
 
 
 def test_penalties_read_each_token_of_the_history_only_once():
     request, logits = make_request([0], frequency_penalty=1.0), torch.zeros(4)
     for token_id, expected in (1, [0, -1, 0, 0]), (2, [0, -1, -1, 0]), (1, [0, -2, -1, 0]):
         request.token_ids.append(token_id)
-        assert penalize(logits, request).tolist() == expected
+        assert penalize(logits[None], [request]).tolist() == [expected]
         request.token_ids[-1] = 3  # which would show, if it were read again
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from ..stepllm import StructuredOutputsParams as Format
 from ..stepllm.structured import grammar
 from .helpers import SEED, idle_engine, tokenizer
-from .schemas import finishes
+from .schemas import finishes, flags
 
 (EOS,) = tokenizer().eos_token_ids
 BOUNDS = [0, 1, 2, 10, 99, 0.5, 0.25, 1.5, 0.001, 12.345, 9.99, 1e-7, 1e6]
@@ -35,7 +35,7 @@ def texts_at_random(constraint, rng, count):
     for _ in range(count):
         output = []
         while len(output) < 150:
-            mask = constraint.allowed(output)
+            mask = flags(constraint, output)
             if mask[EOS] and (mask.sum() == 1 or rng.random() < 0.3):
                 assert constraint.failure is None
                 yield tokenizer().decode(output)
@@ -163,6 +163,8 @@ def test_annotations_change_no_mask():
         for notes in NOTES:
             constraint = compiled(schema | notes)
             for output in (tokenizer().encode(t[:n]) for t in texts for n in range(len(t) + 1)):
+                for each in constraint, expected:
+                    each.allowed([])  # back to the start, as any of the tokens may be new
                 assert (constraint.allowed(output) == expected.allowed(output)).all(), notes
     assert finishes(expected, '{"default": {"title": 1}}')
     assert finishes(compiled({"type": "string", "uniqueItems": True}), '"aa"')

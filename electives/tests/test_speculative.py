@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from ..stepllm import TINY, SamplingParams
-from ..stepllm.speculation import speculative
-from ..stepllm.speculation.drafters import look_up
+from ..stepllm.scheduling.plan import Chunk
+from ..stepllm.speculation import drafters, speculative
 from ..stepllm.speculation.speculative import rejection_sample
 from . import test_cuda_graph as graphs
 from .helpers import (
@@ -25,6 +26,7 @@ from .helpers import (
     exactly,
     greedy,
     make_llm,
+    make_request,
     oracle_greedy,
     oracle_logits,
     random_tensor,
@@ -44,12 +46,26 @@ def retelling():
     return whole_story() + tokenizer().encode(PROMPTS[2])
 
 
+def look_up(token_ids, *limits, **more):
+    return drafters.look_up(np.array(token_ids), *limits, **more)
+
+
 def test_lookup_continues_the_latest_occurrence_of_the_longest_ending():
     assert look_up([1, 2, 3, 4, 5, 1, 2], 2) == [3, 4]
     assert look_up([1, 2, 7, 1, 2, 8, 1, 2], 1) == [8]
     assert look_up([0, 1, 2, 7, 5, 1, 2, 8, 0, 1, 2], 1) == [7]
     assert look_up([5, 5, 5], 4) == [5]
     assert look_up([1, 2, 3, 2], 2) == look_up([1], 2) == look_up([2, 9, 2, 2], 2) == []
+
+
+def test_lookup_converts_each_token_only_once():
+    request = make_request([1, 2, 3, 1])
+    for token_id, expected in (2, [3]), (3, [1]):
+        request.token_ids.append(token_id)
+        chunk = Chunk(request, len(request.token_ids) - 1, [token_id], max_drafts=1)
+        drafters.NgramDrafter().propose(SimpleNamespace(chunks=[chunk]))
+        assert chunk.drafts == expected
+        request.token_ids[-1] = 9  # which would show, if it were read again
 
 
 def test_lookup_compares_only_endings_within_its_limits():

@@ -8,11 +8,13 @@ from typing import Literal
 import jsonschema
 import numpy as np
 import pytest
+import torch
 from pydantic import BaseModel, Field
 
 from ..stepllm import LLM, SamplingParams
 from ..stepllm import StructuredOutputsParams as Format
-from ..stepllm.sampling.adjust import biases
+from ..stepllm.sampling import adjust
+from ..stepllm.sampling.adjust import apply_masks, biases
 from ..stepllm.structured import trial
 from ..stepllm.structured.choice import Choice
 from ..stepllm.structured.constraint import Vocabulary
@@ -26,10 +28,12 @@ from .helpers import (
     idle_engine,
     interrupt,
     make_llm,
+    make_request,
     oracle_logits,
+    random_tensor,
     tokenizer,
 )
-from .schemas import random_schema
+from .schemas import flags, random_schema
 from .scripted import drain
 
 (EOS,) = tokenizer().eos_token_ids
@@ -47,7 +51,7 @@ def compiled(**wanted):
 
 
 def allowed(constraint, output):
-    return set(np.flatnonzero(constraint.allowed(output)).tolist())
+    return set(np.flatnonzero(flags(constraint, output)).tolist())
 
 
 def outputs(llm, params):
@@ -81,6 +85,39 @@ def test_the_librarys_masks_are_ours_in_whatever_order_they_are_asked_for():
             output = output[: rng.randint(0, len(output))]
         else:
             output = [*output, rng.choice(sorted(right - {EOS})) if rng.random() < 0.9 else 5]
+
+
+@pytest.mark.parametrize("size", [768, 765])
+def test_masks_change_only_their_own_rows_and_only_those_are_sent_as_bits(monkeypatch, size):
+    requests, sent = [make_request([1]) for _ in range(32)], []
+    choice = Choice(CHOICES, Vocabulary(Spelling(tokenizer()), size, {EOS}))
+    requests[3].constraint = requests[9].constraint = choice
+    requests[9].token_ids += tokenizer().encode("the")
+    monkeypatch.setattr(adjust, "send", lambda tensor, device: sent.append(tensor) or tensor)
+    logits = random_tensor(32, size)
+    before, expected = logits.clone(), logits.clone()
+    for row in 3, 9:
+        ruled_out = set(range(size)) - allowed(choice, requests[row].output_token_ids)
+        expected[row, list(ruled_out)] = -torch.inf
+    assert torch.equal(apply_masks(logits, requests), expected) and torch.equal(logits, before)
+    assert sum(t.nbytes for t in sent if t is not adjust.ADDED_BY_BYTE) == 2 * (768 // 8 + 8)
+
+
+@pytest.mark.parametrize("length", [40, 4000])
+def test_a_grammar_reads_only_the_newest_token_however_long_the_answer(length):
+    class Watched(list):
+        def __getitem__(self, where):
+            read.append(tokens := super().__getitem__(where))
+            return tokens
+
+    (a,), (b,), read = tokenizer().encode("a"), tokenizer().encode("b"), []
+    request = make_request([1], [a] * length, structured_outputs=Format(regex="a*b"))
+    apply_masks(torch.zeros(1, 768), [request])
+    request.token_ids = Watched([*request.token_ids, a])
+    assert apply_masks(torch.zeros(1, 768), [request])[0, EOS] == -torch.inf
+    request.token_ids[-1] = b  # as when a draft is rejected
+    assert apply_masks(torch.zeros(1, 768), [request])[0].argmax() == EOS
+    assert read == [[a], [b]]
 
 
 def test_each_token_is_the_models_best_among_the_allowed_and_logprobs_stay_its_own(llm):

@@ -9,6 +9,9 @@ from ..scheduling.request import Request
 from .filters import column
 
 SHUN = -1e30  # finite, so that a token still wins if it is the only one left
+# A mask is sent as bits. The device looks up what each byte adds to its 8 logits, in [256, 8].
+BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+ADDED_BY_BYTE = torch.from_numpy(np.where(BITS, 0, -np.inf).astype(np.float32))
 
 
 def adjust(logits: Tensor, requests: list[Request]) -> Tensor:
@@ -30,16 +33,18 @@ def adjust(logits: Tensor, requests: list[Request]) -> Tensor:
 def apply_masks(logits: Tensor, requests: list[Request]) -> Tensor:
     """A token that a request's constraint rules out gets a logit of minus infinity."""
     masks = {
-        row: request.constraint.allowed(request.output_token_ids)
+        row: request.constraint.allowed(request.token_ids, len(request.prompt_token_ids))
         for row, request in enumerate(requests)
         if request.constraint
     }
     if not masks:
         return logits
-    allowed = np.ones(logits.shape, bool)
-    for row, mask in masks.items():
-        allowed[row] = mask
-    return logits.where(send(torch.from_numpy(allowed), logits.device), -torch.inf)
+    rows = send(torch.tensor(list(masks), device="cpu"), logits.device)
+    # A row without a constraint has every bit set.
+    packed = logits.new_full((len(logits), (logits.shape[-1] + 7) // 8), 255, dtype=torch.uint8)
+    packed[rows] = send(torch.from_numpy(np.stack(list(masks.values()))), logits.device)
+    added = torch.nn.functional.embedding(packed.int(), send(ADDED_BY_BYTE, logits.device))
+    return added.flatten(1)[:, : logits.shape[-1]].add_(logits)
 
 
 def biases(request: Request) -> list[tuple[int, float]]:

@@ -14,6 +14,7 @@ from ..execution.worker import Worker
 from ..loading.hub import find_model
 from ..model.batch import build_batch, indices
 from ..model.model_config import read_config
+from ..sampling.filters import history
 from ..sampling.sampler import distribution, draw, generators_of
 from ..scheduling.plan import BlockMoves, Chunk, Plan
 from ..text.tokenizer import Tokenizer
@@ -42,22 +43,21 @@ class NgramDrafter(Drafter):
     def propose(self, plan: Plan) -> DraftProbs:
         for chunk in plan.chunks:
             if chunk.max_drafts:
-                chunk.add_drafts(look_up(chunk.request.token_ids, chunk.max_drafts))
+                chunk.add_drafts(look_up(history(chunk.request), chunk.max_drafts))
         return {}
 
 
-def look_up(token_ids: list[int], count: int, shortest: int = 2, longest: int = 4) -> list[int]:
+def look_up(tokens: np.ndarray, count: int, shortest: int = 2, longest: int = 4) -> list[int]:
     """Up to `count` tokens that followed the last time the text ended as it does now.
 
     The longest ending that has occurred before wins, and of its occurrences the latest.
     """
-    tokens = np.array(token_ids)
     ends = np.arange(1, len(tokens))  # where the earlier occurrences could end
     drafts: list[int] = []
     for length in range(1, min(longest, len(tokens)) + 1):
         ends = ends[(ends >= length) & (tokens[ends - length] == tokens[-length])]
         if len(ends) and length >= shortest:
-            drafts = token_ids[ends[-1] : ends[-1] + count]
+            drafts = tokens[ends[-1] : ends[-1] + count].tolist()
     return drafts
 
 

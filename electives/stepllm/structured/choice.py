@@ -21,18 +21,18 @@ class Choice:
             if bytes([byte]) not in vocabulary.ids_of:
                 raise FormatError(f"the model has no token for the byte {byte:#04x} of a choice")
 
-    def allowed(self, output: list[int]) -> Mask:
+    def allowed(self, token_ids: list[int], start: int = 0) -> Mask:
         """The tokens after which the answer is still the beginning of a choice."""
         vocabulary = self.vocabulary
-        written = b"".join(vocabulary.bytes_of[token_id] for token_id in output)
+        written = b"".join(vocabulary.bytes_of[token_id] for token_id in token_ids[start:])
         rests = [choice[len(written) :] for choice in self.choices if choice.startswith(written)]
-        token_ids = []
+        allowed = []
         for rest in rests:
             for length in range(1, min(len(rest), vocabulary.longest) + 1):
-                token_ids += vocabulary.ids_of.get(rest[:length], [])
+                allowed += vocabulary.ids_of.get(rest[:length], [])
         if b"" in rests or not rests:
-            token_ids += vocabulary.eos_token_ids
-        return vocabulary.mask(token_ids)
+            allowed += vocabulary.eos_token_ids
+        return vocabulary.mask(allowed)
 
     def fork(self) -> Self:
         return self  # it keeps nothing from one call to the next

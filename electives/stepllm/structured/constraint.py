@@ -1,7 +1,8 @@
-"""A constraint says which tokens may come next, as a mask: a boolean for each token id.
+"""A constraint says which tokens may come next, as a mask: a bit for each token id.
 
-It is asked with the whole answer so far, and the mask depends on nothing else. So the engine may
-preempt a request, try drafts on it or undo a step, and need not tell its constraint.
+It is asked with all the tokens so far. From one call to the next they may grow or be cut back, and
+the last may take the place of another, as after a wrong draft. So the engine may preempt a request,
+try drafts on it or undo a step, and need not tell its constraint.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..text.spelling import Spelling
 
-Mask = NDArray[np.bool_]
+Mask = NDArray[np.uint8]  # token i has bit i % 8 of byte i // 8
 MAX_CHARACTERS = 100_000  # of a schema, a regular expression, a grammar, or all choices together
 
 
@@ -29,8 +30,8 @@ def check_size(what: str, size: int, limit: int = MAX_CHARACTERS) -> None:
 class Constraint(Protocol):
     failure: str | None  # why it has had to give up, if it has
 
-    def allowed(self, output: list[int]) -> Mask:
-        """Never empty: with no way to go on, as after a wrong draft, the answer may only end."""
+    def allowed(self, token_ids: list[int], start: int = 0) -> Mask:
+        """The answer begins at `start`. Never empty: with no way to go on, it may only end."""
 
     def fork(self) -> Self:
         """One for another answer."""
@@ -59,4 +60,4 @@ class Vocabulary:
     def mask(self, token_ids: list[int]) -> Mask:
         mask = np.zeros(len(self.bytes_of), bool)
         mask[token_ids] = True
-        return mask
+        return np.packbits(mask, bitorder="little")

@@ -41,33 +41,29 @@ class Grammar:
             self.matcher = new_matcher(tokens.tree, try_elsewhere(source))
         except ValueError as error:
             raise FormatError(str(error)) from None
-        self.size = len(vocabulary.bytes_of)
         self.ending = vocabulary.mask(vocabulary.eos_token_ids)
-        self._read: list[int] | None = []  # the tokens that the matcher has taken in
+        self._read: int | None = 0  # how many tokens the matcher has taken in
 
-    def allowed(self, output: list[int]) -> Mask:
-        bits = self.matcher.compute_bitmask() if self._catch_up(output) else None
+    def allowed(self, token_ids: list[int], start: int = 0) -> Mask:
+        bits = self.matcher.compute_bitmask() if self._catch_up(token_ids, start) else None
         if self.matcher.is_error():  # a mask took more work than it may, or the grammar is stuck
             self.failure = f"the format could not be kept to: {reason(self.matcher)}"
         if bits is None or self.failure:
             return self.ending
-        mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=self.size, bitorder="little")
-        return mask.view(bool)
+        return np.frombuffer(bits, np.uint8, count=len(self.ending))
 
-    def _catch_up(self, output: list[int]) -> bool:
-        """Take the matcher to the end of `output`. Return False if the grammar forbids it."""
+    def _catch_up(self, token_ids: list[int], start: int) -> bool:
+        """Take the matcher to the end of the answer. Return False if the grammar forbids it."""
         read, self._read = self._read, None  # if Ctrl-C lands in here, the next call starts over
         if read is None:
             self.matcher.reset()
-            read = []
-        common = min(len(read), len(output))
-        while read[:common] != output[:common]:  # drafts that were rejected
-            common -= 1
-        if common < len(read):
-            self.matcher.rollback(len(read) - common)
-        end = common + self.matcher.try_consume_tokens(output[common:])
-        self._read = output[:end]
-        return end == len(output)
+            read = 0
+        length = len(token_ids) - start
+        kept = min(read, max(length - 1, 0))  # only the last token can differ from what was read
+        if kept < read:  # drafts that were rejected
+            self.matcher.rollback(read - kept)
+        self._read = kept + self.matcher.try_consume_tokens(token_ids[start + kept :])
+        return self._read == length
 
     def fork(self) -> Self:
         """Of a grammar that has not been used. Copying is far cheaper than compiling."""

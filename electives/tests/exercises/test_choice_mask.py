@@ -20,10 +20,11 @@ def choice_of(*choices):
     return Choice(choices, Vocabulary(spelling, len(NAMES), {NAMES.index(end) for end in ENDS}))
 
 
-def after(choice, written):
-    mask = choice.allowed([NAMES.index(name) for name in written.split()])
-    assert mask.dtype == bool and mask.shape == (len(NAMES),)
-    return {NAMES[token_id] for token_id in np.flatnonzero(mask)}
+def after(choice, written, prompt=""):
+    token_ids = [NAMES.index(name) for name in f"{prompt} {written}".split()]
+    mask = choice.allowed(token_ids, len(prompt.split()))
+    assert mask.dtype == np.uint8 and mask.shape == (2,), "14 tokens take two bytes"
+    return {NAMES[i] for i in np.flatnonzero(np.unpackbits(mask, bitorder="little"))}
 
 
 def test_every_token_that_begins_a_choice_may_come_first_from_the_shortest_to_the_longest():
@@ -42,6 +43,10 @@ def test_each_choice_that_still_fits_adds_its_tokens():
 @pytest.mark.parametrize("written", ["ab", "a b", "a2 b"])
 def test_a_whole_choice_may_end_or_go_on_to_a_longer_one_however_it_was_spelled(written):
     assert after(choice_of("abc", "ab", "abb"), written) == {"b", "c"} | ENDS
+
+
+def test_the_prompt_is_no_part_of_the_answer():
+    assert after(choice_of("abc"), "ab", prompt="c a") == {"c"}
 
 
 def test_an_empty_choice_may_end_at_once():

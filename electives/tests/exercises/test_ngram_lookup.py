@@ -1,6 +1,11 @@
+import numpy as np
 import pytest
 
-from ...stepllm.speculation.drafters import look_up
+from ...stepllm.speculation import drafters
+
+
+def look_up(token_ids, *limits, **more):
+    return drafters.look_up(np.array(token_ids), *limits, **more)
 
 
 @pytest.mark.parametrize("count", range(8))
@@ -44,5 +49,7 @@ def test_a_text_too_short_to_repeat_gives_nothing():
 
 
 def test_the_text_is_unchanged_and_the_drafts_are_a_list():
-    tokens = [1, 2, 3, 1, 2]
-    assert isinstance(look_up(tokens, 2), list) and tokens == [1, 2, 3, 1, 2]
+    tokens = np.array([1, 2, 3, 1, 2])
+    drafts = drafters.look_up(tokens, 2)
+    assert isinstance(drafts, list) and [type(draft) for draft in drafts] == [int, int]
+    assert tokens.tolist() == [1, 2, 3, 1, 2]

@@ -33,7 +33,7 @@ class Request:
     seed: int
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
     prompt: str | None = None  # its text, if it was given as text
 
     @property

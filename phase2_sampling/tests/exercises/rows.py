@@ -3,6 +3,7 @@
 import random
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..helpers import SEED
 
@@ -21,3 +22,18 @@ def filtered(keep, rows, *settings):
 
 def times(factor, row):
     return [factor * value for value in row]
+
+
+class NoLongSort(TorchFunctionMode):
+    """Fails when PyTorch is asked to put more than `limit` tokens of a row in order."""
+
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("sort", "argsort", "msort", "topk"):
+            ordered = result if isinstance(result, torch.Tensor) else result[0]
+            assert ordered.shape[-1] <= self.limit, "too many tokens were put in order"
+        return result

@@ -9,7 +9,7 @@ from ..helpers import make_request
 
 def penalized(values, request):
     logits = torch.tensor(values, dtype=torch.float32)
-    result = penalize(logits, request).tolist()
+    (result,) = penalize(logits[None], [request]).tolist()
     assert logits.tolist() == values, "the logits must stay as they are"
     return result
 
@@ -50,12 +50,20 @@ def test_repetition_comes_first_even_if_the_others_change_the_sign():
     assert penalized([1, 1, 1], request) == pytest.approx([0.5, -2, 1])
 
 
-def test_without_penalties_the_result_is_a_copy():
-    logits = torch.tensor([1.0, -2.0, 3.0])
-    result = penalize(logits, make_request([0], output=[1]))
-    assert result.tolist() == [1, -2, 3]
-    result.zero_()
-    assert logits.tolist() == [1, -2, 3]
+def test_without_penalties_nothing_changes():
+    assert penalized([1, -2, 3], make_request([0], output=[1])) == [1, -2, 3]
+
+
+def test_each_row_has_its_own_prompt_output_and_settings():
+    requests = [
+        make_request([0], output=[1]),
+        make_request([0, 1], output=[2, 2], repetition_penalty=2.0, frequency_penalty=0.5),
+        make_request([2], repetition_penalty=4.0, presence_penalty=2.0),
+        make_request([1, 1, 1], output=[0, 0], presence_penalty=1.0, frequency_penalty=2.0),
+    ]
+    logits = torch.tensor([[1.0, 2, 3], [4, -6, 8], [12, 16, 20], [7, 9, 11]])
+    expected = [[1, 2, 3], [2, -12, 3], [12, 16, 5], [2, 9, 11]]
+    assert penalize(logits, requests).tolist() == expected
 
 
 def test_each_call_counts_the_tokens_that_the_request_has_by_then():

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ...stepllm.sampling.filters import keep_top_p_among
-from .rows import filtered, times
+from .rows import NoLongSort, filtered, times
 
 ROW = [8, 4, 3, 1, 0, 0]  # the sum is 16
 
@@ -46,20 +45,19 @@ def test_nothing_is_cut_when_every_share_is_one(count):
     assert filtered(keep_top_p_among, [ROW] * 3, [1, 1.0, 1], count) == [ROW] * 3
 
 
-class NoLongSort(TorchFunctionMode):
-    """Fails when PyTorch is asked to put a thousand numbers in order."""
+def test_share_of_one_keeps_even_a_tail_too_small_to_change_the_sum():
+    row = [3, 1, 2**-60, 2**-100, 0]
+    assert filtered(keep_top_p_among, [row] * 2, [1.0, 0.5], 5) == [row, [3, 0, 0, 0, 0]]
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in ("sort", "argsort", "msort", "topk"):
-            ordered = result if isinstance(result, torch.Tensor) else result[0]
-            assert ordered.numel() < 1000, "far more than `count` tokens were put in order"
-        return result
+
+def test_flat_row_keeps_hundreds_of_tokens():
+    row = list(range(1000, 0, -1))  # the best 500 have 74.98% of the sum
+    assert filtered(keep_top_p_among, [row], [0.75], 1000) == [row[:501] + [0] * 499]
 
 
 def test_vocabulary_is_not_sorted():
     probs = torch.zeros(3, 1000)
     probs[:, 500:506] = torch.tensor(ROW)
-    with NoLongSort():
+    with NoLongSort(333):
         keep_top_p_among(probs, [0.4, 0.7, 0.9], 4)
     assert probs.count_nonzero(dim=-1).tolist() == [1, 2, 3]

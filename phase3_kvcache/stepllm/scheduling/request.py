@@ -34,7 +34,7 @@ class Request:
     num_computed_tokens: int = 0  # how many of token_ids have their keys and values in the cache
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
     prompt: str | None = None  # its text, if it was given as text
 
     @property

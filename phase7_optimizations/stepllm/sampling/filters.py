@@ -19,24 +19,31 @@ def column(values: list[float], like: Tensor) -> Tensor:
     return send(torch.from_numpy(np.array(values, float)).to(like.dtype), like.device)[:, None]
 
 
-def history(request: Request, device: torch.device) -> Tensor:
-    """The request's tokens. It keeps the tensor, so each token is sent only once."""
-    known = 0 if request.history is None else len(request.history)
-    new = send(torch.tensor(request.token_ids[known:], dtype=torch.int64, device="cpu"), device)
-    seen = request.history = torch.cat([request.history, new]) if known else new
-    return seen
+def history(request: Request) -> np.ndarray:
+    """The request's tokens. It keeps the array, so each token is converted only once."""
+    known = np.empty(0, np.int64) if request.history is None else request.history
+    request.history = tokens = np.append(known, np.array(request.token_ids[len(known) :], np.int64))
+    return tokens
 
 
-def penalize(logits: Tensor, request: Request) -> Tensor:
-    """Discourage tokens that have occurred already. logits is one row: [vocab]."""
-    params = request.params
-    seen = history(request, logits.device)
-    output = seen[len(request.prompt_token_ids) :]
+def penalize(logits: Tensor, requests: list[Request]) -> Tensor:
+    """Discourage tokens that have occurred already. logits [requests, vocab] stays as it is."""
+    params, vocab = [request.params for request in requests], logits.shape[-1]
+    if not any(p.penalized for p in params):
+        return logits
+    flat = logits.flatten().clone()  # a token's place in it is row * vocab + token id
+    places = [(r, row * vocab + history(r)) for row, r in enumerate(requests) if r.params.penalized]
+    seen = torch.from_numpy(np.hstack([own for _, own in places]))
+    output = torch.from_numpy(np.hstack([own[len(r.prompt_token_ids) :] for r, own in places]))
+    seen, output = send(seen, flat.device), send(output, flat.device)
+    old, factor = flat[seen], column([p.repetition_penalty for p in params], flat)[seen // vocab, 0]
     # Dividing a negative logit would raise it, so those are multiplied.
-    old, factor = logits[seen], params.repetition_penalty
-    logits = logits.scatter(0, seen, torch.where(old > 0, old / factor, old * factor))
-    counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
-    return logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+    flat[seen] = torch.where(old > 0, old / factor, old * factor)
+    # A place that is listed twice gets the same value written twice, whereas `index_add_` adds up.
+    rows = output // vocab
+    flat[output] -= column([p.presence_penalty for p in params], flat)[rows, 0]
+    flat.index_add_(0, output, -column([p.frequency_penalty for p in params], flat)[rows, 0])
+    return flat.view_as(logits)
 
 
 def keep_top_k(probs: Tensor, top_k: list[int]) -> None:
@@ -53,21 +60,19 @@ def keep_top_k(probs: Tensor, top_k: list[int]) -> None:
 def keep_top_p(probs: Tensor, top_p: list[float]) -> None:
     """Keep each row's likeliest tokens, just enough of them to reach that share of its sum."""
     if min(top_p) < 1:
-        ordered = probs.sort(descending=True).values
-        running_total = ordered.cumsum(dim=-1)
-        share = column(top_p, probs)
-        last = (running_total < share * running_total[:, -1:]).sum(dim=-1, keepdim=True)
-        # At a share of 1 rounding could still cut the far tail, so those rows get no cutoff.
-        probs *= probs >= ordered.gather(1, last) * (share < 1)
+        # All the tokens below this floor hold less than 1 - p of the sum, so none is needed.
+        floor = (1 - column(top_p, probs)) * probs.mean(dim=-1, keepdim=True)
+        counts = (probs >= floor).count_nonzero(dim=-1) * (floor[:, 0] > 0)  # 0 where p is 1
+        keep_top_p_among(probs, top_p, max(1, int(counts.max())))
 
 
 def keep_top_p_among(probs: Tensor, top_p: list[float], count: int) -> None:
-    """`keep_top_p` for rows that hold only `count` tokens, and any that tie with the last."""
+    """The same, where each row's `count` best are enough, with any that tie with the last."""
     if min(top_p) < 1:
         best, share = probs.topk(count).values, column(top_p, probs)
         short = best.cumsum(dim=-1) < share * probs.sum(dim=-1, keepdim=True)
         last = short.sum(dim=-1, keepdim=True).clamp(max=count - 1)  # or the share ends in the ties
-        probs *= probs >= best.gather(1, last) * (share < 1)
+        probs *= probs >= best.gather(1, last) * (share < 1)  # a share of 1 gets no cutoff
 
 
 def keep_min_p(probs: Tensor, min_p: list[float]) -> None:

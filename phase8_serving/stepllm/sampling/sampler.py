@@ -34,21 +34,14 @@ def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Re
 
 def choose(logits: Tensor, requests: list[Request]) -> Tensor:
     if all(request.params.greedy for request in requests):
-        return apply_penalties(logits, requests).argmax(dim=-1)
+        return penalize(logits, requests).argmax(dim=-1)
     return draw(distribution(logits, requests), generators_of(requests))
-
-
-def apply_penalties(logits: Tensor, requests: list[Request]) -> Tensor:
-    if not any(request.params.penalized for request in requests):
-        return logits
-    rows = zip(logits, requests, strict=True)
-    return torch.stack([penalize(row, r) if r.params.penalized else row for row, r in rows])
 
 
 def distribution(logits: Tensor, requests: list[Request]) -> Tensor:
     """What each request draws from: [requests, vocab]. A row is in proportion but not rescaled."""
     params = [request.params for request in requests]
-    logits = apply_penalties(logits, requests)
+    logits = penalize(logits, requests)
     # With the best logit moved to 0 first, no temperature can make the exponential overflow.
     probs = logits - logits.amax(dim=-1, keepdim=True)
     probs.div_(column([1 if p.greedy else p.temperature for p in params], probs)).exp_()
@@ -57,7 +50,7 @@ def distribution(logits: Tensor, requests: list[Request]) -> Tensor:
             probs[row].zero_().scatter_(0, logits[row].argmax(dim=0, keepdim=True), 1)
     ks = [p.top_k if 0 < p.top_k < probs.shape[-1] else 0 for p in params]
     keep_top_k(probs, ks)
-    # Where top-k has left only a few tokens, top-p need not look at the whole vocabulary.
+    # After top-k, top-p need not count its candidates, which would mean waiting for the device.
     keep_top_p_among(probs, [p.top_p if k else 1 for p, k in zip(params, ks, strict=True)], max(ks))
     keep_top_p(probs, [1 if k else p.top_p for p, k in zip(params, ks, strict=True)])
     keep_min_p(probs, [p.min_p for p in params])

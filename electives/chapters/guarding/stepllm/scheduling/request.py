@@ -53,7 +53,7 @@ class Request:
     forks: list["Request"] = field(default_factory=list)  # samples that wait for this one's prompt
     # Grows as the prompt is scored. Nothing predicts the first token, so its entry is None.
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
-    history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
 

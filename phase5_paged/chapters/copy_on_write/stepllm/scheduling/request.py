@@ -39,7 +39,7 @@ class Request:
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
     index: int = 0  # which of the prompt's n samples this is
     forks: list["Request"] = field(default_factory=list)  # samples that wait for this one's prompt
-    history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
 

@@ -35,7 +35,7 @@ class Request:
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     blocks: list[int] = field(default_factory=list)  # its block table
-    history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
 

@@ -37,7 +37,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)  # its block table
     block_hashes: list[bytes] = field(default_factory=list)
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
-    history: Any = None  # the sampler's copy of token_ids, as a tensor, for penalties
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
     streamed: bool = True  # whether anyone reads the answer before it is finished
     prompt: str | None = None  # its text, if it was given as text
 
