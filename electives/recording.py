@@ -19,6 +19,8 @@ from matplotlib.patches import Patch, Rectangle
 
 if TYPE_CHECKING or __package__:
     from .stepllm import LLM, SamplingParams
+    from .stepllm.scheduling.plan import Plan
+    from .stepllm.scheduling.stats import StepTrace
     from .stepllm.server.page.recorder import Recorder, play_back
 else:  # a lesson knows this package as plain `stepllm`
     from stepllm.server.page.recorder import Recorder, play_back
@@ -54,8 +56,10 @@ def record(llm: LLM, arrivals: list[Arrival]) -> list[Json]:
             recorder.record(batch=[])
             frames.append(newest(recorder))
         engine.step()
+        assert engine.tracer.latest
+        plan, step = engine.tracer.latest
         recorder.stepped()
-        frames.append(with_details(newest(recorder), llm))
+        frames.append(with_details(newest(recorder), plan, step, llm))
     return frames
 
 
@@ -65,9 +69,8 @@ def newest(recorder: Recorder) -> Json:
     return frame
 
 
-def with_details(frame: Json, llm: LLM) -> Json:
+def with_details(frame: Json, plan: Plan, step: StepTrace, llm: LLM) -> Json:
     """A lesson may show what a server must not: the text of drafts. It also marks freed blocks."""
-    plan, step = llm.engine.tracer.latest
 
     def spell(token_ids: list[int]) -> list[str]:
         return [llm.tokenizer.decode([i], skip_special_tokens=False) for i in token_ids]

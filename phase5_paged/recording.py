@@ -222,7 +222,10 @@ def lists(frame: Json) -> list[tuple[str, list[tuple[str, str]]]]:
     return [
         ("Running (prompt + answer tokens)", [queued(r) for r in frame["running"]]),
         (f"Waiting{why}", [queued(r) for r in frame["waiting"]]),
-        ("Batch (tokens computed)", [(label(e), f"{label(e)}: {e['tokens']}") for e in frame["batch"]]),
+        (
+            "Batch (tokens computed)",
+            [(label(e), f"{label(e)}: {e['tokens']}") for e in frame["batch"]],
+        ),
         ("Block tables", [(label(r), f"{label(r)}: {r['blocks']}") for r in frame["running"]]),
     ]
 

@@ -7,7 +7,7 @@ from ..changes import ChangedFile, count_lines
 from ..steps import Step
 
 WAYS_IN = ["llm.py", "cli/", "server/", "bench/", "inputs.py"]
-LOOP = ["engine.py", "overlap.py"]
+LOOP = ["engine.py", "pipeline.py"]
 STAGES = {
     "1. Schedule": ["scheduling/", "structured/"],
     "2. Run": [

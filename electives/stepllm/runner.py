@@ -12,10 +12,10 @@ from .execution.worker import Worker
 from .model.batch import build_batch
 from .model.model_config import read_config
 from .sampling.pending import PendingTokens
-from .sampling.sampler import choose, sample, with_forks
+from .sampling.sampler import choose, report, with_forks
 from .sampling.scoring import take_scores
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Request, Results
 from .speculation.drafters import make_drafter
 from .speculation.speculative import DraftProbs, verify
 
@@ -27,6 +27,17 @@ class Flight:
     plan: Plan
     logits: Tensor
     draft_probs: DraftProbs
+
+
+@dataclass
+class Drawn:
+    known: Results  # what the host has had to wait for: scores, and drafts that were checked
+    requests: list[Request]  # one for each of the tokens
+    tokens: PendingTokens | None
+
+    def read(self) -> Results:
+        samples = self.tokens.read() if self.tokens else []
+        return [*self.known, *zip(self.requests, samples, strict=True)]
 
 
 class Runner:
@@ -45,37 +56,26 @@ class Runner:
         self.block_size = config.block_size
         self.max_kv_tokens = num_blocks * self.block_size
 
-    def run(self, plan: Plan) -> list[tuple[Request, Sample | Scores]]:
-        """Compute the chunks. Return any scores, then the next tokens of each that caught up."""
-        return self.collect(self.launch(plan))
-
     @torch.inference_mode()
     def launch(self, plan: Plan, previous: PendingTokens | None = None) -> Flight:
         """Start the forward call. The plan may have placeholders for the `previous` tokens."""
         draft_probs = self.drafter.propose(plan)
         batch = build_batch(plan.chunks, self.block_size, plan.scored)
         if previous is not None:
+            previous.start_copy()
             batch.token_ids = previous.fill_in(batch.token_ids)
         return Flight(plan, self.worker.forward(batch, plan.moves), draft_probs)
 
     @torch.inference_mode()
-    def draw(self, flight: Flight) -> tuple[list[Request], PendingTokens]:
-        """For a step that yields one token for each row and nothing else: start drawing them."""
-        requests = [chunk.request for chunk in flight.plan.chunks if chunk.samples]
-        token_ids = choose(flight.logits, requests, self.worker.backend.keep_top_p)
-        return requests, PendingTokens(flight.logits, token_ids)
-
-    @torch.inference_mode()
-    def collect(self, flight: Flight) -> list[tuple[Request, Sample | Scores]]:
-        """For any step: draw its tokens, and wait for them."""
-        plan, draft_probs = flight.plan, flight.draft_probs
-        logits, scores = take_scores(flight.logits, plan.scored)
-        chunks = [chunk for chunk in plan.chunks if chunk.samples]
+    def collect(self, flight: Flight) -> Drawn:
+        """Score, and start drawing the next tokens of each chunk that caught up."""
+        logits, scores = take_scores(flight.logits, flight.plan.scored)
+        chunks = [chunk for chunk in flight.plan.chunks if chunk.samples]
         top_p = self.worker.backend.keep_top_p
         if any(chunk.num_drafts for chunk in chunks):
-            return [*scores, *verify(logits, chunks, draft_probs, top_p)]
+            return Drawn([*scores, *verify(logits, chunks, flight.draft_probs, top_p)], [], None)
         logits, requests = with_forks(logits, [chunk.request for chunk in chunks])
-        return [*scores, *zip(requests, sample(logits, requests, top_p), strict=True)]
+        return Drawn(scores, requests, report(logits, choose(logits, requests, top_p), requests))
 
     def close(self) -> None:
         self.worker.close()

@@ -55,7 +55,7 @@ def model_with(folder, template, special=()):
 def saying(llm, text):
     """The model runs, but its tokens are replaced: the bundled one never thinks or calls."""
     script, prompts = [*llm.tokenizer.encode(text), EOS], set()
-    run = llm.engine.runner.run
+    run = llm.engine.pipeline.run
 
     def scripted(plan):
         requests = [request for request, _ in run(plan)]
@@ -63,7 +63,7 @@ def saying(llm, text):
         return [(r, Sample(script[len(r.output_token_ids)])) for r in requests]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(llm.engine.runner, "run", scripted)
+        patch.setattr(llm.engine.pipeline, "run", scripted)
         yield prompts
 
 

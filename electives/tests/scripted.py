@@ -5,8 +5,11 @@ ones, these are only right in the place and the context that they were computed 
 """
 
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate
+from types import SimpleNamespace
 
+from ..stepllm.runner import Drawn
 from ..stepllm.scheduling.request import Sample
 from .helpers import make_llm, model
 
@@ -47,6 +50,21 @@ class ScriptedRunner:
         requests = [request for parent in parents for request in [parent, *parent.forks]]
         return [(r, Sample(next_token(r.token_ids, r.index))) for r in requests]
 
+    def launch(self, plan, previous=None):
+        """Like a GPU, it works in the order of the launches, and knows tokens before the host."""
+        lent = [chunk for chunk in plan.chunks if chunk.is_placeholder]
+        for chunk in lent:
+            chunk.request.token_ids.append(previous.read()[-1 - chunk.token_ids[-1]].token_id)
+        chunks = [replace(c, token_ids=c.request.token_ids[c.start : c.end]) for c in plan.chunks]
+        results = self.run(replace(plan, chunks=chunks))
+        for chunk in lent:
+            chunk.request.token_ids.pop()
+        return SimpleNamespace(plan=plan, results=results)
+
+    def collect(self, flight):
+        samples = [sample for _, sample in flight.results]
+        return Drawn([], [r for r, _ in flight.results], SimpleNamespace(read=lambda: samples))
+
     def block_at(self, request, position):
         return self.pool.setdefault(request.blocks[position // self.size], {})
 
@@ -75,7 +93,7 @@ def check_plan(plan, engine):
 
 def scripted_llm(max_steps=5000, **options):
     llm = make_llm(max_steps=max_steps, trace=True, **options)
-    llm.engine.runner = ScriptedRunner(llm.engine)
+    llm.engine.pipeline.runner = ScriptedRunner(llm.engine)
     return llm
 
 

@@ -433,7 +433,7 @@ def test_when_the_engine_fails_open_requests_and_health_say_so():
         stream = sdk(url).chat.completions.create(model="tiny", messages=PANDA, stream=True)
         whole = pool.submit(client.post, "/v1/completions", json=LONG)
         wait_until(lambda: len(llm.engine.requests) == 2)
-        llm.engine.runner.run = explode
+        llm.engine.runner.launch = explode
         gate.open()
         with pytest.raises(openai.APIError, match="the engine has failed with RuntimeError"):
             list(stream)

@@ -68,7 +68,7 @@ def play(llm, finger):
     [
         TIGHT | {"preemption_mode": "swap"},
         {"speculative_model": "tiny-draft"},
-        TIGHT | {"async_scheduling": True},
+        TIGHT | {"async_scheduling": True, "max_kv_tokens": 10},
     ],
 )
 def test_interrupt_at_any_line_of_a_step_loses_and_repeats_nothing(options):

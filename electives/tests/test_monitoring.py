@@ -98,7 +98,7 @@ def test_requests_are_seen_in_their_queues_and_counted_when_they_are_aborted(str
 
 def test_metrics_outlive_the_engine_and_count_what_failed():
     llm = LLM(attention_backend="reference")
-    llm.engine.runner.run = Mock(side_effect=RuntimeError)
+    llm.engine.runner.launch = Mock(side_effect=RuntimeError)
     with background_server(llm) as url, http(url) as client:
         refusal(client.post(TEXT, json={"prompt": ["A", "B"]}), 500)
         assert metrics(client)["requests_total:failed"] == 2

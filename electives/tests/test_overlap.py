@@ -1,6 +1,7 @@
 """Running ahead changes the order of the host's work, and no answer."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,11 +11,10 @@ from hypothesis import strategies as st
 
 from ..stepllm import SamplingParams
 from ..stepllm.engine_config import EngineConfig
-from ..stepllm.runner import Flight
 from ..stepllm.sampling.pending import PendingTokens
 from ..stepllm.scheduling.lookahead import schedule_ahead
 from ..stepllm.scheduling.prefix_cache import hash_block
-from ..stepllm.scheduling.request import Request, Sample
+from ..stepllm.scheduling.request import Request
 from ..stepllm.scheduling.scheduler import Scheduler
 from .helpers import (
     ENGINE_OPTIONS,
@@ -26,7 +26,7 @@ from .helpers import (
     model_of,
     seeded,
 )
-from .scripted import ScriptedRunner, drain, next_token
+from .scripted import drain, next_token, scripted_llm
 from .test_any_schedule import assert_ends_rightly, play, traffic
 from .test_cuda_graph import answers as answers_with_graphs
 from .test_cuda_graph import make_llm as llm_with_graphs
@@ -65,12 +65,17 @@ def order_of_work(monkeypatch, params, **options):
     model_of(llm).register_forward_hook(lambda *_: events.append("F"))
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: events.append("r") or tolist(t))
     answers(llm, PROMPTS[:2], params)
-    return "".join(events)
+    return "".join(events).replace("r" * 5, "r")  # with logprobs, a step has five tensors
 
 
 @pytest.mark.parametrize(
     "params",
-    [exactly(4), SamplingParams(max_tokens=4, ignore_eos=True, presence_penalty=1, stop="\0")],
+    [
+        exactly(4),
+        exactly(4, n=3),
+        exactly(4, logprobs=2),
+        SamplingParams(max_tokens=4, ignore_eos=True, presence_penalty=1, stop="\0"),
+    ],
 )
 def test_the_next_step_is_launched_before_this_one_is_read(params, monkeypatch):
     assert order_of_work(monkeypatch, params) == "FrFrFrFr"
@@ -78,8 +83,23 @@ def test_the_next_step_is_launched_before_this_one_is_read(params, monkeypatch):
     assert order_of_work(monkeypatch, params, async_scheduling=True) == "FFrFrFrr"
 
 
-def test_a_step_that_forks_waits_and_the_next_ones_do_not(monkeypatch):
-    assert order_of_work(monkeypatch, exactly(4, n=2), async_scheduling=True) == "FrFFrFrr"
+def test_a_step_that_scores_a_prompt_waits_and_the_next_ones_do_not(monkeypatch):
+    order = order_of_work(monkeypatch, exactly(4, prompt_logprobs=0), async_scheduling=True)
+    assert re.fullmatch("Fr+FFrFrr", order)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 5])
+@pytest.mark.parametrize("block_size", [1, 2, 3])
+def test_forks_beyond_the_slots_wait_for_their_first_token(block_size, max_tokens):
+    prompts = [[1, 2, 3], [4, 5, 6, 7, 8]]
+    forked = SamplingParams(n=4, seed=1, max_tokens=max_tokens, temperature=2, logprobs=1)
+    results = []
+    for ahead in False, True:
+        llm = make_llm(max_num_seqs=3, block_size=block_size, async_scheduling=ahead)
+        outputs = llm.generate(prompts, [exactly(1), forked], use_tqdm=False)[1].outputs
+        results.append([(o.token_ids, [list(row) for row in o.logprobs]) for o in outputs])
+        assert_no_memory_held(llm)
+    assert results[0] == results[1]
 
 
 def test_answers_that_end_at_their_limit_take_the_very_same_steps():
@@ -173,40 +193,10 @@ def test_any_schedule_gives_the_answers_of_a_lone_run_without_overlap(options, d
                 assert len(result.prompt_logprobs or ()) == len(alone.prompt_logprobs or ())
 
 
-class ScriptedAhead(ScriptedRunner):
-    """Like a GPU, it works in the order of the launches, and knows tokens before the host does."""
-
-    def launch(self, plan, previous=None):
-        lent = [chunk for chunk in plan.chunks if chunk.token_ids[-1] < 0]
-        known = {chunk.request: previous.samples[-1 - chunk.token_ids[-1]] for chunk in lent}
-        for request, sample in known.items():
-            request.token_ids.append(sample.token_id)
-        chunks = [replace(c, token_ids=c.request.token_ids[c.start : c.end]) for c in plan.chunks]
-        results = self.run(replace(plan, chunks=chunks))
-        for request in known:
-            request.token_ids.pop()
-        return Flight(plan, results, {})
-
-    def collect(self, flight):
-        return flight.logits
-
-    def draw(self, flight):
-        return [request for request, _ in flight.logits], Drawn(flight.logits)
-
-
-class Drawn:
-    def __init__(self, results):
-        self.samples = [Sample(sample.token_id) for _, sample in results]
-
-    def read(self):
-        return self.samples
-
-
 @seeded(max_examples=25)
 @given(ENGINE_OPTIONS, st.integers(0, 2**32))
 def test_books_balance_and_every_read_is_right_through_a_long_run(options, seed):
-    llm = overlapped(max_steps=20_000, **options)
-    llm.engine.overlap.runner = ScriptedAhead(llm.engine)
+    llm = scripted_llm(max_steps=20_000, async_scheduling=True, **options)
     for visit, result in play(llm, traffic(seed, 40, steps=120)):
         for index, output in enumerate(result.outputs):
             assert_ends_rightly(output, visit.params)

@@ -15,14 +15,14 @@ from ..common.device import send
 from ..scheduling.request import Logprob, Request, Sample
 from .adjust import adjust
 from .filters import Filter, column, keep_min_p, keep_top_k, keep_top_p, keep_top_p_among, penalize
+from .pending import PendingTokens
 
 GROUP = 128  # tokens per heat in `draw`
-FAILED = Sample(-1, failed=True)
 
 
 def sample(logits: Tensor, requests: list[Request], top_p: Filter = keep_top_p) -> list[Sample]:
     """Choose the next token of each request, from its row of logits [requests, vocab]."""
-    return report(logits, choose(logits, requests, top_p), requests)
+    return report(logits, choose(logits, requests, top_p), requests).read()
 
 
 def with_forks(logits: Tensor, requests: list[Request]) -> tuple[Tensor, list[Request]]:
@@ -108,31 +108,13 @@ def random_times(
     return times
 
 
-def report(logits: Tensor, token_ids: Tensor, requests: list[Request]) -> list[Sample]:
-    """Turn the chosen tokens into plain Python, with logprobs for those who asked."""
-    logprobs = logprobs_of(logits, token_ids, [request.params.logprobs for request in requests])
-    sound = logits.amax(dim=-1).isfinite()  # one NaN in a row makes its maximum NaN
-    rows = zip(token_ids.where(sound, -1).tolist(), logprobs, strict=True)
-    return [FAILED if token_id < 0 else Sample(token_id, entries) for token_id, entries in rows]
+def report(logits: Tensor, token_ids: Tensor, requests: list[Request]) -> PendingTokens:
+    """The chosen tokens, with logprobs for those who asked."""
+    return PendingTokens(logits, token_ids, [request.params.logprobs for request in requests])
 
 
 def logprobs_of(
     logits: Tensor, token_ids: Tensor, counts: list[int | None]
 ) -> list[dict[int, Logprob] | None]:
     """For each row that has a count: its chosen token, and that many of the likeliest."""
-    if counts.count(None) == len(counts):
-        return [None] * len(counts)
-    logprobs = logits.log_softmax(dim=-1)
-    own = logprobs.gather(1, token_ids[:, None])  # [requests, 1]
-    ranks = (logprobs > own).sum(dim=-1) + 1
-    best = logprobs.topk(max(count or 0 for count in counts))
-    # Reading a tensor one number at a time is slow, so each becomes a list first.
-    own_ids, own_logprobs, own_ranks = token_ids.tolist(), own[:, 0].tolist(), ranks.tolist()
-    best_ids, best_logprobs = best.indices.tolist(), best.values.tolist()
-    results = []
-    for row, count in enumerate(counts):
-        entries = {own_ids[row]: Logprob(own_logprobs[row], own_ranks[row])}
-        for place in range(count or 0):
-            entries[best_ids[row][place]] = Logprob(best_logprobs[row][place], rank=place + 1)
-        results.append(None if count is None else entries)
-    return results
+    return [sample.logprobs for sample in PendingTokens(logits, token_ids, counts).read()]

@@ -11,21 +11,20 @@ import torch
 from torch import Tensor
 
 from ..common.device import send
-from ..scheduling.request import Request, Sample, Scores
-from .sampler import FAILED, logprobs_of
+from ..scheduling.request import Request, Results, Scores
+from .pending import FAILED
+from .sampler import logprobs_of
 
 ROWS_AT_ONCE = 32  # `logprobs_of` needs several times the memory of the logits that it is given
 
 
-def take_scores(
-    logits: Tensor, scored: dict[Request, range]
-) -> tuple[Tensor, list[tuple[Request, Sample | Scores]]]:
+def take_scores(logits: Tensor, scored: dict[Request, range]) -> tuple[Tensor, Results]:
     """Score with the last rows of a step's logits. Return the rows left to sample from as well."""
     if not scored:
         return logits, []
     counts = [len(positions) for positions in scored.values()]
     to_sample, *to_score = torch.split(logits, [len(logits) - sum(counts), *counts])
-    results: list[tuple[Request, Sample | Scores]] = []
+    results: Results = []
     for (request, positions), rows in zip(scored.items(), to_score, strict=True):
         if rows.amax(dim=-1).isfinite().all():
             results.append((request, score(rows, request, positions)))

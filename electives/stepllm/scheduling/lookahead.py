@@ -15,12 +15,6 @@ from .request import Request
 from .scheduler import Scheduler
 
 
-def must_wait(plan: Plan) -> bool:
-    """Forks and scores change what can be scheduled, and logprobs are read from the device."""
-    sampling = (chunk.request for chunk in plan.chunks if chunk.samples)
-    return bool(plan.scored) or any(r.forks or r.params.logprobs is not None for r in sampling)
-
-
 def schedule_ahead(scheduler: Scheduler, rows: dict[Request, int]) -> Plan:
     """Plan the next step, as if each of these requests had its token from that row."""
     lent = []

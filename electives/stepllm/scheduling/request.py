@@ -128,6 +128,9 @@ class Request:
             self.num_sent, self.detokenizer.text = len(self.output_token_ids), ""
 
 
+Results = list[tuple[Request, Sample | Scores]]  # of one step
+
+
 def new_detokenizer(
     tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, markup: Markup | None = None
 ) -> Detokenizer:

@@ -67,7 +67,8 @@ class Scheduler:
         """Start waiting requests, in order, while there is a slot, step budget and memory."""
         while plan.budget and self.waiting and self._has_free_slot():
             request, swapped = self.waiting[0], bool(self.waiting[0].swap_blocks)
-            if not self.kv.admit(request, plan):
+            # A sample that has only just forked may not know its first token yet.
+            if request.token_ids[-1] < 0 or not self.kv.admit(request, plan):
                 break  # if small requests could overtake, a large one might wait for ever
             self.running.append(self.waiting.popleft())
             cached = 0 if swapped else request.num_computed_tokens
@@ -129,10 +130,15 @@ class Scheduler:
         plan.preempted.append(victim)
         self._report("preempted", victim, swapped=bool(victim.swap_blocks))
 
+    def fork_all(self, plan: Plan) -> None:
+        for chunk in plan.chunks:
+            if chunk.request.forks and chunk.end >= len(chunk.request.prompt_token_ids):
+                self.fork(chunk.request)
+
     def fork(self, parent: Request) -> None:
         """The parent's prompt is computed: start its other samples, right behind it in line."""
         room = self.config.max_num_seqs - len(self.running)
-        children = [child for child in parent.forks if child.finish_reason is None]
+        children, parent.forks = parent.forks, []
         for child in children[:room]:
             self.kv.fork(parent, child)
             self._report("forked", child)
@@ -140,7 +146,6 @@ class Scheduler:
         self.running[place:place] = children[:room]
         # Those without a slot wait with no blocks: they might hold what a running request needs.
         self.waiting.extendleft(reversed(children[room:]))
-        parent.forks = []
 
     def _report(self, kind: str, request: Request, **details: Any) -> None:
         self.events.append((kind, request, details))

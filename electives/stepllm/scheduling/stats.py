@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .plan import BlockMoves, Plan
 from .request import Request
@@ -74,13 +74,14 @@ class Tracer:
         self.keeps_steps = scheduler.config.trace
         self.stats = Stats()
         self.steps: list[StepTrace] = []
+        self.latest: tuple[Plan, StepTrace] | None = None  # kept even with no trace
 
-    def _books(self, plan: Plan) -> StepTrace:
-        """The step's record, but for its time and its tokens."""
+    def begin(self, plan: Plan) -> None:
+        """Note the books now, before the step ahead is written into them."""
         kv, name = self.scheduler.kv, self._name
         drafted = [chunk for chunk in plan.chunks if chunk.num_drafts]
         traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
-        return StepTrace(
+        self._step = StepTrace(
             seconds=0,
             computed={name(chunk.request): len(chunk.token_ids) for chunk in plan.chunks},
             generated={},
@@ -92,16 +93,18 @@ class Tracer:
             moves=plan.moves,
             block_tables={name(r): list(r.blocks) for r in traced},
             drafts={name(chunk.request): chunk.drafts for chunk in drafted},
-            accepted={name(chunk.request): chunk.count_accepted() for chunk in drafted},
+            accepted={},
         )
 
-    def record(self, books: StepTrace, gained: list[Request], started: float) -> StepTrace:
-        generated = Counter(self._name(r) for r in gained if r.finish_reason != "error")
-        step = replace(books, seconds=time.perf_counter() - started, generated=dict(generated))
+    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+        step, name = self._step, self._name
+        step.seconds = time.perf_counter() - started
+        step.generated = dict(Counter(name(r) for r in gained if r.finish_reason != "error"))
+        step.accepted = {name(c.request): c.count_accepted() for c in plan.chunks if c.num_drafts}
         self.stats.add_step(step)
         if self.keeps_steps:
             self.steps.append(step)
-        return step
+        self.latest = plan, step
 
     def _name(self, request: Request) -> str:
         """Its key in a trace. Sample 1 of "a" must not be taken for a request called "a/1"."""

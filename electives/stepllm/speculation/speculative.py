@@ -66,7 +66,7 @@ def verify(
     if drawn := [i for i, row in enumerate(rows) if row.draft_probs is not None]:
         where = send(indices(drawn), logits.device)
         token_ids[where] = judge(logits[where], [rows[i] for i in drawn], top_p)
-    return up_to_first_miss(rows, report(logits, token_ids, states))
+    return up_to_first_miss(rows, report(logits, token_ids, states).read())
 
 
 def judge(logits: Tensor, rows: list[Row], top_p: Filter) -> Tensor:

@@ -18,7 +18,7 @@ from .outputs import RequestOutput, output_of
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Request, Results, Scores
 from .scheduling.scheduler import Scheduler
 from .scheduling.stats import Tracer
 from .text.chat import ChatTemplate
@@ -112,18 +112,14 @@ class Engine:
             self._undo(before)
             raise
 
-    def _update(
-        self, plan: Plan, results: list[tuple[Request, Sample | Scores]], started: float
-    ) -> list[RequestOutput]:
+    def _update(self, plan: Plan, results: Results, started: float) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
         gained = self._hand_out(plan, results)
         self.tracer.record(plan, gained, started)
         self._fork_and_retire(plan)
         return self._answers(gained)
 
-    def _hand_out(
-        self, plan: Plan, results: list[tuple[Request, Sample | Scores]]
-    ) -> list[Request]:
+    def _hand_out(self, plan: Plan, results: Results) -> list[Request]:
         """Note what was computed, and append scores and tokens. Return each token's request."""
         for chunk in plan.chunks:
             chunk.request.num_computed_tokens = chunk.end

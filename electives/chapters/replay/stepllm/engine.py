@@ -15,13 +15,13 @@ from .inputs import Inputs, Prompt
 from .loading.hub import find_model
 from .model.model_config import read_config, read_sampling_defaults
 from .outputs import RequestOutput, output_of
-from .overlap import Overlap
+from .pipeline import Pipeline
 from .runner import Runner
 from .sampling_params import SamplingParams
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Request, Results, Scores
 from .scheduling.scheduler import Scheduler
-from .scheduling.stats import StepTrace, Tracer
+from .scheduling.stats import Tracer
 from .text.chat import ChatTemplate
 from .text.tokenizer import Tokenizer
 
@@ -46,8 +46,7 @@ class Engine:
         self.lock = threading.RLock()  # held by the thread whose turn it is to drive the engine
         self.tracer = Tracer(self.scheduler, self.requests)
         self.stats, self.trace = self.tracer.stats, self.tracer.steps
-        self.last_step: tuple[Plan, StepTrace] | None = None  # kept even with no trace
-        self.overlap = Overlap(self.scheduler, self.runner, self.stats) if config.overlaps else None
+        self.pipeline = Pipeline(self.scheduler, self.runner, self.tracer)
         if config.max_kv_tokens is None and self.runner.max_kv_tokens < self.max_model_len:
             warnings.warn(
                 f"there is memory for a KV cache of only {self.runner.max_kv_tokens} tokens, so no "
@@ -72,8 +71,7 @@ class Engine:
         # Until it has forked, the scheduler knows only the first sample.
         for request in samples[:1] if samples and samples[0].forks else unfinished(samples):
             self.scheduler.remove(request)
-        if self.overlap:
-            self.overlap.settle()
+        self.pipeline.settle()
 
     def has_unfinished_requests(self) -> bool:
         return bool(self.requests)
@@ -83,8 +81,7 @@ class Engine:
         if not self.closed:
             self.closed = True
             self.requests.clear()
-            self.scheduler.restart([])
-            self.overlap = None
+            self.pipeline.restart([])
             self.runner.close()
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
@@ -107,43 +104,31 @@ class Engine:
         """Make one forward call. Return the answer so far of each request that gained a token."""
         if not self.requests:
             return []
+        self.scheduler.events.clear()
         before = []
         try:
-            started, books = time.perf_counter(), None
-            if self.overlap:
-                plan = self.overlap.begin()
-                books = self.tracer._books(plan)  # before the next step is written into them
-                results = self.overlap.finish(plan)
-            else:
-                plan = self.scheduler.schedule()
-                results = self.runner.run(plan)
-                self.scheduler.advance(plan)
+            started = time.perf_counter()
+            plan = self.pipeline.schedule()
+            results = self.pipeline.run(plan)
             before = [(r, len(r.token_ids), self.requests[r.request_id]) for r, _ in results]
-            return self._update(plan, results, books, started)
+            return self._update(plan, results, started)
         except BaseException:
             self._undo(before)
             raise
 
-    def _update(
-        self,
-        plan: Plan,
-        results: list[tuple[Request, Sample | Scores]],
-        books: StepTrace | None,
-        started: float,
-    ) -> list[RequestOutput]:
+    def _update(self, plan: Plan, results: Results, started: float) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
         gained = self._hand_out(results)
-        self._forget_rejected_drafts(plan)
-        self.last_step = (
-            plan,
-            self.tracer.record(books or self.tracer._books(plan), gained, started),
-        )
-        self._fork_and_retire(plan)
-        if self.overlap:
-            self.overlap.settle()
+        for chunk in plan.chunks:
+            if chunk.max_drafts and chunk.request.finish_reason != "error":
+                self.scheduler.kv.roll_back(chunk)
+        self.tracer.record(plan, gained, started)
+        for request in dict.fromkeys(r for r in gained if r.finish_reason is not None):
+            self.scheduler.remove(request)
+        self.pipeline.settle()
         return self._answers(gained)
 
-    def _hand_out(self, results: list[tuple[Request, Sample | Scores]]) -> list[Request]:
+    def _hand_out(self, results: Results) -> list[Request]:
         """Append scores and tokens. Return each token's request."""
         gained = []
         for request, result in results:
@@ -153,20 +138,6 @@ class Engine:
                 request.append(result)
                 gained.append(request)
         return gained
-
-    def _forget_rejected_drafts(self, plan: Plan) -> None:
-        for chunk in plan.chunks:
-            if chunk.max_drafts and chunk.request.finish_reason != "error":
-                self.scheduler.kv.roll_back(chunk)
-
-    def _fork_and_retire(self, plan: Plan) -> None:
-        """In this order: a first sample that ends at once still passes its blocks to the others."""
-        for chunk in plan.chunks:
-            request = chunk.request
-            if request.forks and chunk.end >= len(request.prompt_token_ids):
-                self.scheduler.fork(request)
-            if request.finish_reason is not None:
-                self.scheduler.remove(request)
 
     def _answers(self, gained: list[Request]) -> list[RequestOutput]:
         """One output for each prompt, however many of its samples gained a token."""
@@ -188,10 +159,7 @@ class Engine:
         for request, length, samples in before:
             request.rewind(length)
             self.requests[request.request_id] = samples  # the step may have ended it
-        requests = [r for samples in self.requests.values() for r in unfinished(samples)]
-        if self.overlap:
-            self.overlap.abandon(requests)
-        self.scheduler.restart(requests)
+        self.pipeline.restart([r for group in self.requests.values() for r in unfinished(group)])
 
 
 def unfinished(samples: list[Request]) -> list[Request]:

@@ -12,7 +12,7 @@ from .model.model_config import read_config
 from .sampling.sampler import sample, with_forks
 from .sampling.scoring import take_scores
 from .scheduling.plan import Plan
-from .scheduling.request import Request, Sample, Scores
+from .scheduling.request import Results
 from .speculation.drafters import make_drafter
 from .speculation.speculative import verify
 
@@ -34,7 +34,7 @@ class Runner:
         self.max_kv_tokens = num_blocks * self.block_size
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[tuple[Request, Sample | Scores]]:
+    def run(self, plan: Plan) -> Results:
         """Compute the chunks. Return any scores, then the next tokens of each that caught up."""
         draft_probs = self.drafter.propose(plan)
         batch = build_batch(plan.chunks, self.block_size, plan.scored)

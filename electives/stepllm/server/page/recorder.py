@@ -48,7 +48,7 @@ class Recorder:
 
     def arriving(self, request: Request) -> None:
         if not self.engine.has_unfinished_requests():  # a new stretch begins
-            self.tape = Tape(MAX_BYTES)
+            self.tape, self.engine.tracer.latest = Tape(MAX_BYTES), None
             self.engine.scheduler.events.clear()  # of whoever used the engine meanwhile
         self._note("arrived", request, prompt_tokens=len(request.prompt_token_ids))
 
@@ -58,9 +58,11 @@ class Recorder:
             self.record([])
 
     def stepped(self) -> None:
-        self._take_events()
-        plan, step = self.engine.tracer.latest
-        self.record([computed(chunk, step) for chunk in plan.chunks])
+        latest, self.engine.tracer.latest = self.engine.tracer.latest, None
+        if latest:
+            plan, step = latest
+            self._take_events()
+            self.record([computed(chunk, step) for chunk in plan.chunks])
 
     def _take_events(self) -> None:
         for kind, request, details in self.engine.scheduler.events:

@@ -104,3 +104,6 @@ class Request:
             self.detokenizer.add(token_id)
         if self.num_sent:  # earlier steps have sent all that is left
             self.num_sent, self.detokenizer.text = len(self.output_token_ids), ""
+
+
+Results = list[tuple[Request, Sample | Scores]]  # of one step
