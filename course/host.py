@@ -36,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vocab-size", type=int, default=128, metavar="N", help="default: 128")
 
 
+def write_speck(folder: Path, **config: int) -> Path:
+    (folder / "config.json").write_text(json.dumps(SPECK | config), encoding="utf-8")
+    shutil.copy(TINY / "tokenizer.json", folder)
+    return folder
+
+
 def busy_engine(model: Path) -> Callable[[], object]:
     """The `step` of an engine whose requests all sample, with no seed."""
     options: dict[str, Any] = {
@@ -63,11 +69,7 @@ def run(args: argparse.Namespace) -> int:
     if args.vocab_size < 1:
         raise CourseError(f"--vocab-size must be at least 1, got {args.vocab_size}")
     with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch)
-        config = json.dumps(SPECK | {"vocab_size": args.vocab_size})
-        (model / "config.json").write_text(config, encoding="utf-8")
-        shutil.copy(TINY / "tokenizer.json", model)
-        step = busy_engine(model)
+        step = busy_engine(write_speck(Path(scratch), vocab_size=args.vocab_size))
         took = median(milliseconds(step) for _ in range(STEPS))
     print(f"A step of {REQUESTS} sampling requests takes {took:.1f} ms, the median of {STEPS}")
     return 0

@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,7 +19,10 @@ from electives.stepllm.model.batch import Batch
 from electives.stepllm.model.kv_cache import KVCache
 from electives.stepllm.model.model_config import read_config
 from electives.stepllm.scheduling.request import Sample
+from electives.stepllm.server.engine_loop import EngineLoop
+from electives.stepllm.server.job import Job
 
+from ..host import write_speck
 from .footprint import MIB, Figures, laptop, peak_memory, reset_peak_memory, server_memory, start_up
 from .isolate import in_fresh_process
 from .limit import fastest
@@ -60,6 +64,28 @@ def queue(folder: Path, threads: int) -> Figures:
         return lambda: step_times(llm, 10)[1] * 1e6
 
     return in_turns({f"{n:,} queued, microseconds": queued(n) for n in (100, 1_000, 10_000)}, 30)
+
+
+def position(folder: Path, threads: int) -> Figures:
+    """the host's time for a streamed token, in the server's loop, for 32 streams and given logits"""
+
+    def answering(length: int) -> Callable[[], float]:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = write_speck(Path(scratch), vocab_size=768, max_position_embeddings=8192)
+            llm = LLM(model, load_format="dummy", device="cpu", max_num_batched_tokens=2**18)
+        count, loop = llm.engine.config.max_num_seqs, EngineLoop(llm.engine)
+        logits = torch.randn(count, 768)
+        worker: Any = llm.engine.runner.worker
+        worker.forward = lambda batch, moves: logits
+        params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
+        requests = [llm.engine.new_request(f"a/{i}", [i], params) for i in range(count)]
+        for request, token_id in product(requests, range(length)):
+            request.append(Sample(100 + token_id % 500))
+        loop._enqueue(Job(count, stream=False), requests)
+        loop._step()
+        return lambda: fastest(loop._step, 1) / count * 1e6
+
+    return in_turns({f"from {n:,}, microseconds": answering(n) for n in (40, 4_000)}, 64)
 
 
 def prefill_attention(folder: Path, threads: int) -> Figures:
@@ -164,6 +190,7 @@ def speculation(folder: Path, threads: int) -> Figures:
 MEASUREMENTS: dict[str, Callable[[Path, int], Figures]] = {
     measurement.__name__: measurement
     for measurement in (
-        queue, prefill_attention, text, top_p, server_memory, start_up, laptop, speculation
+        queue, position, prefill_attention, text, top_p, server_memory, start_up, laptop,
+        speculation,
     )
 }  # fmt: skip

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ..stepllm import SamplingParams
 from ..stepllm.engine_config import EngineConfig
+from ..stepllm.model.batch import padded, table_of
 from ..stepllm.sampling.pending import PendingTokens
 from ..stepllm.scheduling.lookahead import schedule_ahead
 from ..stepllm.scheduling.prefix_cache import hash_block
@@ -23,6 +24,7 @@ from .helpers import (
     assert_no_memory_held,
     exactly,
     make_llm,
+    make_request,
     model_of,
     seeded,
 )
@@ -158,6 +160,15 @@ def test_a_row_of_nan_ends_only_its_own_request():
     with pytest.warns(UserWarning, match="NaN"):
         failed, fine = answers(llm, PROMPTS[:2], exactly(4))
     assert failed == [] and [fine] == answers(make_llm(), PROMPTS[1:2], exactly(4))
+
+
+def test_a_block_table_is_converted_only_when_it_has_changed():
+    request = make_request([1])
+    request.blocks = [7, 3]
+    assert table_of(request) is table_of(request)
+    for change in [7, 4], [7, 4, 70_000], [7]:
+        request.blocks[:] = change
+        assert padded([table_of(request), bytes(16)])[0].tolist() == [*change, 0, 0, 0][:4]
 
 
 def test_replayed_steps_run_ahead_too():

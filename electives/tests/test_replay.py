@@ -3,12 +3,16 @@
 import json
 import random
 import re
+import sys
 import tracemalloc
 from collections import Counter
 
 import pytest
+import torch
 
 from ..stepllm.server import background_server
+from ..stepllm.server.engine_loop import EngineLoop
+from ..stepllm.server.job import Job
 from ..stepllm.server.metrics import with_shared_blocks
 from ..stepllm.server.page import recorder, tallies
 from ..stepllm.server.page.frames import live_frame
@@ -17,6 +21,7 @@ from .browser import browser, in_view, light_llm, page, see, send, step, texts, 
 from .helpers import exactly, random_ids
 from .scripted import scripted_llm
 from .serving import TEXT, http, wait_until
+from .test_interrupts import Finger
 
 # ruff: noqa: F811  (a test's argument names an imported fixture)
 
@@ -118,6 +123,27 @@ def test_a_long_stretch_keeps_its_end_within_the_limit_and_the_next_starts_afres
     assert dropped and [frame["step"] for frame in frames] == list(range(dropped + 1, steps + 1))
     run_out(recording)
     assert len(played(recording)["frames"]) == 2 and played(recording)["dropped"] == 0
+
+
+def test_a_streamed_token_runs_the_same_lines_and_copies_no_more_of_a_long_answer():
+    def work(length):
+        llm = light_llm(block_size=512)
+        llm.engine.runner.worker.forward = lambda batch, _: torch.eye(768)[300:301]
+        loop, job = EngineLoop(llm.engine), Job(1, stream=False)
+        loop.submit(job, [llm.engine.new_request("a", [1], exactly(1000, logprobs=0))])
+        loop._inbox.get()()
+        for _ in range(length):
+            loop._step()
+        finger, tracer = Finger(), sys.gettrace()
+        sys.settrace(finger)
+        try:
+            loop._step()
+        finally:
+            sys.settrace(tracer)
+        (output,) = llm.engine.step()[0].outputs
+        return finger.lines, len(output.text), len(output.token_ids), len(output.logprobs)
+
+    assert work(4) == work(400)
 
 
 def test_only_the_latest_answers_keep_their_tallies(monkeypatch):

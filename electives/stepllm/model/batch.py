@@ -6,7 +6,7 @@ through its block table.
 """
 
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ def build_batch(
         logit_rows=indices(logit_rows),
         slots=indices([slot for chunk in chunks for slot in slots_of(chunk, block_size)]),
         seq_lens=indices([chunk.end for chunk in chunks]),
-        block_tables=padded([chunk.request.blocks for chunk in chunks]),
+        block_tables=padded([table_of(chunk.request) for chunk in chunks]),
     )
 
 
@@ -80,13 +80,18 @@ def slots_of(chunk: Chunk, block_size: int) -> list[int]:
     return slots
 
 
-def padded(tables: list[list[int]]) -> Tensor:
+def table_of(request: Request) -> bytes:
+    """Its block table as 32-bit numbers. It seldom changes, and a long one is slow to convert."""
+    if request.packed is None or request.packed[0] != request.blocks:
+        request.packed = list(request.blocks), np.array(request.blocks, np.int32).tobytes()
+    return request.packed[1]
+
+
+def padded(tables: list[bytes]) -> Tensor:
     """The tables as rows of one width, with zeros after each."""
-    lengths = np.array([len(table) for table in tables])
-    filled = np.arange(lengths.max()) < lengths[:, None]
-    rows = np.zeros(filled.shape, np.int32)
-    rows[filled] = np.fromiter(chain.from_iterable(tables), np.int32)
-    return torch.from_numpy(rows)
+    width = max(map(len, tables))
+    rows = bytearray().join(table.ljust(width, b"\0") for table in tables)
+    return torch.from_numpy(np.frombuffer(rows, np.int32).reshape(len(tables), -1))
 
 
 def indices(values: list[int]) -> Tensor:

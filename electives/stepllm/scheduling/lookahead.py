@@ -8,6 +8,7 @@ blocks are then freed as always, though the step ahead has yet to write to one o
 harm. The device works in order, so the block's next owner writes after it.
 """
 
+import time
 from dataclasses import replace
 
 from .plan import Plan
@@ -38,4 +39,4 @@ def catch_up(scheduler: Scheduler, plan: Plan) -> Plan:
         if chunk.is_placeholder:
             chunk.token_ids = chunk.request.token_ids[-1:]
             scheduler.kv.publish(chunk)
-    return replace(plan, chunks=chunks)
+    return replace(plan, chunks=chunks, started=time.perf_counter())

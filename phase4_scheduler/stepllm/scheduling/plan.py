@@ -1,5 +1,6 @@
 """What the scheduler decided for one step. The runner carries it out and decides nothing."""
 
+import time
 from dataclasses import dataclass, field
 
 from .request import Request
@@ -27,4 +28,5 @@ class Chunk:
 class Plan:
     budget: int  # tokens that the step still has room for
     chunks: list[Chunk] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)  # when its step began
     preempted: list[Request] = field(default_factory=list)

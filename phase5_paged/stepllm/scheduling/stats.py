@@ -1,7 +1,6 @@
 """The engine counts its own work. Counts are the same on every machine, which seconds are not."""
 
 import time
-from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -59,18 +58,16 @@ class StepTrace:
 
 class Tracer:
     def __init__(self, scheduler: Scheduler, request_ids: Container[str]) -> None:
-        self.scheduler, self.request_ids = scheduler, request_ids
-        self.keeps_steps = scheduler.config.trace
-        self.stats = Stats()
+        self.scheduler, self.request_ids, self.stats = scheduler, request_ids, Stats()
         self.steps: list[StepTrace] = []
 
-    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+    def record(self, plan: Plan, gained: list[Request]) -> None:
         kv, name = self.scheduler.kv, self._name
-        traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
+        traced = self.scheduler.running if self.scheduler.config.trace else []  # slow to copy
         step = StepTrace(
-            seconds=time.perf_counter() - started,
+            seconds=time.perf_counter() - plan.started,
             computed={name(chunk.request): len(chunk.token_ids) for chunk in plan.chunks},
-            generated=dict(Counter(name(request) for request in gained)),
+            generated={name(request): 1 for request in gained},
             kv_used=kv.used_tokens(self.scheduler.running),
             kv_reserved=kv.reserved_tokens,
             preempted=[name(request) for request in plan.preempted],
@@ -80,7 +77,7 @@ class Tracer:
             block_tables={name(r): list(r.blocks) for r in traced},
         )
         self.stats.add_step(step)
-        if self.keeps_steps:
+        if self.scheduler.config.trace:
             self.steps.append(step)
 
     def _name(self, request: Request) -> str:

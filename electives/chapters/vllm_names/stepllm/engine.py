@@ -5,7 +5,6 @@ done, and one that arrives between two steps can take part in the next.
 """
 
 import threading
-import time
 import warnings
 from collections.abc import Generator
 
@@ -116,22 +115,21 @@ class Engine:
         self.scheduler.events.clear()
         before = []
         try:
-            started = time.perf_counter()
             plan = self.pipeline.schedule()
             results = self.pipeline.run(plan)
             before = [(r, len(r.token_ids), self.requests[r.request_id]) for r, _ in results]
-            return self._update(plan, results, started)
-        except BaseException:
+            return self._update(plan, results)
+        except BaseException:  # Ctrl-C can land anywhere, and leave the books half updated
             self._undo(before)
             raise
 
-    def _update(self, plan: Plan, results: Results, started: float) -> list[RequestOutput]:
+    def _update(self, plan: Plan, results: Results) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
         gained = self._hand_out(results)
         for chunk in plan.chunks:
             if chunk.max_drafts and chunk.request.finish_reason != "error":
                 self.scheduler.kv.roll_back(chunk)
-        self.tracer.record(plan, gained, started)
+        self.tracer.record(plan, gained)
         for request in dict.fromkeys(r for r in gained if r.finish_reason is not None):
             self.scheduler.remove(request)
         self.pipeline.settle()
@@ -164,10 +162,7 @@ class Engine:
         ]
 
     def _undo(self, before: list[tuple[Request, int, list[Request]]]) -> None:
-        """Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
-
-        So take back the step's tokens. All else can be computed again from those before them.
-        """
+        """Take back the step's tokens. All else can be computed again from those before them."""
         for request, length, samples in before:
             request.rewind(length)
             self.requests[request.request_id] = samples  # the step may have ended it

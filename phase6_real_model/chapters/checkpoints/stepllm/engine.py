@@ -5,7 +5,6 @@ done, and one that arrives between two steps can take part in the next.
 """
 
 import threading
-import time
 from collections.abc import Generator
 
 from .common.process import refuse_forked_process
@@ -81,25 +80,22 @@ class Engine:
             return []
         before = []
         try:
-            started = time.perf_counter()
             plan = self.scheduler.schedule()
             samples = self.runner.run(plan)
             before = [(r, len(r.token_ids), self.requests[r.request_id]) for r, _ in samples]
-            return self._update(plan, samples, started)
-        except BaseException:
+            return self._update(plan, samples)
+        except BaseException:  # Ctrl-C can land anywhere, and leave the books half updated
             self._undo(before)
             raise
 
-    def _update(
-        self, plan: Plan, samples: list[tuple[Request, Sample]], started: float
-    ) -> list[RequestOutput]:
+    def _update(self, plan: Plan, samples: list[tuple[Request, Sample]]) -> list[RequestOutput]:
         """Take in the step's results, record it, and retire the requests that ended."""
         for chunk in plan.chunks:
             chunk.request.num_computed_tokens = chunk.end
         for request, sample in samples:
             request.append(sample)
         gained = [request for request, _ in samples]
-        self.tracer.record(plan, gained, started)
+        self.tracer.record(plan, gained)
         self._fork_and_retire(plan)
         return self._answers(gained)
 
@@ -125,10 +121,7 @@ class Engine:
         ]
 
     def _undo(self, before: list[tuple[Request, int, list[Request]]]) -> None:
-        """Ctrl-C can land anywhere, and leave the cache half written or an answer half updated.
-
-        So take back the step's tokens. All else can be computed again from those before them.
-        """
+        """Take back the step's tokens. All else can be computed again from those before them."""
         for request, length, samples in before:
             request.rewind(length)
             self.requests[request.request_id] = samples  # the step may have ended it

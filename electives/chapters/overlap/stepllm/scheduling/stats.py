@@ -70,16 +70,14 @@ class StepTrace:
 
 class Tracer:
     def __init__(self, scheduler: Scheduler, request_ids: Container[str]) -> None:
-        self.scheduler, self.request_ids = scheduler, request_ids
-        self.keeps_steps = scheduler.config.trace
-        self.stats = Stats()
+        self.scheduler, self.request_ids, self.stats = scheduler, request_ids, Stats()
         self.steps: list[StepTrace] = []
 
     def begin(self, plan: Plan) -> None:
         """Note the books now, before the step ahead is written into them."""
         kv, name = self.scheduler.kv, self._name
         drafted = [chunk for chunk in plan.chunks if chunk.num_drafts]
-        traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
+        traced = self.scheduler.running if self.scheduler.config.trace else []  # slow to copy
         self._step = StepTrace(
             seconds=0,
             computed={name(chunk.request): len(chunk.token_ids) for chunk in plan.chunks},
@@ -95,13 +93,13 @@ class Tracer:
             accepted={},
         )
 
-    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+    def record(self, plan: Plan, gained: list[Request]) -> None:
         step, name = self._step, self._name
-        step.seconds = time.perf_counter() - started
+        step.seconds = time.perf_counter() - plan.started
         step.generated = dict(Counter(name(r) for r in gained if r.finish_reason != "error"))
         step.accepted = {name(c.request): c.count_accepted() for c in plan.chunks if c.num_drafts}
         self.stats.add_step(step)
-        if self.keeps_steps:
+        if self.scheduler.config.trace:
             self.steps.append(step)
 
     def _name(self, request: Request) -> str:

@@ -46,6 +46,7 @@ class Request:
     finish_reason: FinishReason | None = None
     blocks: list[int] = field(default_factory=list)  # its block table
     swap_blocks: list[int] = field(default_factory=list)  # the same, while it is swapped out
+    packed: tuple[list[int], bytes] | None = None  # the table as last sent, and in which form
     block_hashes: list[bytes] = field(default_factory=list)
     cache_salt: str | None = None  # it shares cached blocks only with requests of the same salt
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied

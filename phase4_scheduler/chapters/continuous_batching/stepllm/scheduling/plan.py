@@ -1,5 +1,6 @@
 """What the scheduler decided for one step. The runner carries it out and decides nothing."""
 
+import time
 from dataclasses import dataclass, field
 
 from .request import Request
@@ -21,3 +22,4 @@ class Chunk:
 @dataclass
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)  # when its step began

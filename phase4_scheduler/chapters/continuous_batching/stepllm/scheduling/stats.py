@@ -1,7 +1,6 @@
 """The engine counts its own work. Counts are the same on every machine, which seconds are not."""
 
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 from .plan import Plan
@@ -47,19 +46,18 @@ class StepTrace:
 
 class Tracer:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.keeps_steps = scheduler, scheduler.config.trace
-        self.stats = Stats()
+        self.scheduler, self.stats = scheduler, Stats()
         self.steps: list[StepTrace] = []
 
-    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
+    def record(self, plan: Plan, gained: list[Request]) -> None:
         held = sum(request.num_computed_tokens for request in self.scheduler.running)
         step = StepTrace(
-            seconds=time.perf_counter() - started,
+            seconds=time.perf_counter() - plan.started,
             computed={chunk.request.request_id: len(chunk.token_ids) for chunk in plan.chunks},
-            generated=dict(Counter(request.request_id for request in gained)),
+            generated={request.request_id: 1 for request in gained},
             kv_used=held,
             kv_reserved=held,  # a request's tensors are just as long as its tokens
         )
         self.stats.add_step(step)
-        if self.keeps_steps:
+        if self.scheduler.config.trace:
             self.steps.append(step)

@@ -1,7 +1,6 @@
 """The engine counts its own work. Counts are the same on every machine, which seconds are not."""
 
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 from .plan import Plan
@@ -54,23 +53,21 @@ class StepTrace:
 
 class Tracer:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.keeps_steps = scheduler, scheduler.config.trace
-        self.stats = Stats()
+        self.scheduler, self.stats = scheduler, Stats()
         self.steps: list[StepTrace] = []
 
-    def record(self, plan: Plan, gained: list[Request], started: float) -> None:
-        kv = self.scheduler.kv
-        traced = self.scheduler.running if self.keeps_steps else []  # tables are slow to copy
+    def record(self, plan: Plan, gained: list[Request]) -> None:
+        traced = self.scheduler.running if self.scheduler.config.trace else []  # slow to copy
         step = StepTrace(
-            seconds=time.perf_counter() - started,
+            seconds=time.perf_counter() - plan.started,
             computed={chunk.request.request_id: len(chunk.token_ids) for chunk in plan.chunks},
-            generated=dict(Counter(request.request_id for request in gained)),
-            kv_used=kv.used_tokens(self.scheduler.running),
-            kv_reserved=kv.reserved_tokens,
+            generated={request.request_id: 1 for request in gained},
+            kv_used=self.scheduler.kv.used_tokens(self.scheduler.running),
+            kv_reserved=self.scheduler.kv.reserved_tokens,
             preempted=[request.request_id for request in plan.preempted],
             cached_tokens=plan.cached_tokens,
             block_tables={r.request_id: list(r.blocks) for r in traced},
         )
         self.stats.add_step(step)
-        if self.keeps_steps:
+        if self.scheduler.config.trace:
             self.steps.append(step)

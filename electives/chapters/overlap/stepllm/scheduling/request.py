@@ -1,0 +1,109 @@
+"""One sequence on its way through the engine: the prompt, and what has been added to it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..sampling_params import SamplingParams
+from ..text.detokenizer import Detokenizer
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """What the model thought of a token, before any penalty, temperature or filter."""
+
+    logprob: float
+    rank: int  # 1 for the likeliest token
+
+
+@dataclass
+class Sample:
+    token_id: int
+    logprobs: dict[int, Logprob] | None = None  # by token id, if the request asked for them
+    failed: bool = False  # the logits were not numbers, so the token means nothing
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The logprobs of the next few tokens of a prompt."""
+
+    logprobs: list[dict[int, Logprob] | None]
+
+
+@dataclass(eq=False)
+class Request:
+    request_id: str
+    params: SamplingParams
+    prompt_token_ids: list[int]
+    token_ids: list[int]  # the prompt, then the output
+    stop_token_ids: frozenset[int]
+    max_length: int  # of prompt and output together
+    seed: int
+    detokenizer: Detokenizer
+    num_computed_tokens: int = 0  # how many of token_ids have their keys and values in the cache
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    blocks: list[int] = field(default_factory=list)  # its block table
+    swap_blocks: list[int] = field(default_factory=list)  # the same, while it is swapped out
+    packed: tuple[list[int], bytes] | None = None  # the table as last sent, and in which form
+    block_hashes: list[bytes] = field(default_factory=list)
+    num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
+    index: int = 0  # which of the prompt's n samples this is
+    forks: list["Request"] = field(default_factory=list)  # samples that wait for this one's prompt
+    # Grows as the prompt is scored. Nothing predicts the first token, so its entry is None.
+    prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
+    history: Any = None  # the sampler's copy of token_ids, as a NumPy array
+    streamed: bool = True  # whether anyone reads the answer before it is finished
+    deltas: bool = False  # whether its outputs hold only what is new
+    num_sent: int = 0  # how many of its output tokens have gone out in those
+    prompt: str | None = None  # its text, if it was given as text
+
+    @property
+    def name(self) -> str:
+        """The request id, with the sample's index after it for all but the first sample."""
+        return f"{self.request_id}/{self.index}" if self.index else self.request_id
+
+    @property
+    def output_token_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt_token_ids) :]
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, each to score the prompt token after it.
+
+        Scores outlive a preemption, and the first sample keeps them for all n.
+        """
+        if self.params.prompt_logprobs is None or self.index:
+            return range(0)
+        return range(len(self.prompt_logprobs) - 1, len(self.prompt_token_ids) - 1)
+
+    def append(self, sample: Sample) -> None:
+        """Add a token, and set `finish_reason` if it is the last. A stop token beats the limit."""
+        if sample.failed:
+            self.detokenizer.flush()
+            self.finish_reason = "error"
+            return
+        self.token_ids.append(sample.token_id)
+        if sample.logprobs is not None:
+            self.logprobs.append(sample.logprobs)
+        is_stop_token = sample.token_id in self.stop_token_ids
+        if not is_stop_token:
+            self.detokenizer.add(sample.token_id)
+        if is_stop_token or self.detokenizer.stopped or len(self.token_ids) >= self.max_length:
+            self.detokenizer.flush()
+            self.finish_reason = "stop" if is_stop_token or self.detokenizer.stopped else "length"
+
+    def rewind(self, num_tokens: int) -> None:
+        """Take the answer back to when it was unfinished, and the request had that many tokens."""
+        del self.token_ids[num_tokens:], self.logprobs[num_tokens - len(self.prompt_token_ids) :]
+        self.finish_reason = None
+        tokenizer, stop = self.detokenizer.tokenizer, self.params.stop or ()
+        self.detokenizer = Detokenizer(tokenizer, self.prompt_token_ids, stop)
+        for token_id in self.output_token_ids:
+            self.detokenizer.add(token_id)
+        if self.num_sent:  # earlier steps have sent all that is left
+            self.num_sent, self.detokenizer.text = len(self.output_token_ids), ""
+
+
+Results = list[tuple[Request, Sample | Scores]]  # of one step
