@@ -28,8 +28,7 @@ class Inputs:
             raise ValueError(f"expected SamplingParams, got {params!r}")
         check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
         token_ids = self._encode(prompt)
-        # Within this limit a request always fits once it has the cache to itself.
-        limit = min(self.limits.values())
+        limit = min(self.limits.values())  # so it always fits once it has the cache to itself
         return Request(
             request_id=request_id,
             params=params,

@@ -40,11 +40,7 @@ class RequestOutput:
 def output_of(samples: list[Request]) -> RequestOutput:
     first, completions = samples[0], list(map(completion_of, samples))
     return RequestOutput(
-        first.request_id,
-        first.prompt_token_ids,
-        completions,
-        first.num_cached_tokens,
-        first.prompt,
+        first.request_id, first.prompt_token_ids, completions, first.num_cached_tokens, first.prompt
     )
 
 

@@ -41,11 +41,7 @@ def output_of(samples: list[Request]) -> RequestOutput:
     first = samples[0]
     completions = list(map(delta_of if first.deltas else completion_of, samples))
     return RequestOutput(
-        first.request_id,
-        first.prompt_token_ids,
-        completions,
-        first.num_cached_tokens,
-        first.prompt,
+        first.request_id, first.prompt_token_ids, completions, first.num_cached_tokens, first.prompt
     )
 
 

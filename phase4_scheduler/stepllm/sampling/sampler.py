@@ -90,8 +90,7 @@ def random_times(generators: Sequence[np.random.Generator | None], count: int) -
 def report(logits: Tensor, token_ids: Tensor, requests: list[Request]) -> list[Sample]:
     """Turn the chosen tokens into plain Python, with logprobs for those who asked."""
     logprobs = logprobs_of(logits, token_ids, [request.params.logprobs for request in requests])
-    rows = zip(token_ids.tolist(), logprobs, strict=True)
-    return [Sample(token_id, entries) for token_id, entries in rows]
+    return [Sample(*pair) for pair in zip(token_ids.tolist(), logprobs, strict=True)]
 
 
 def logprobs_of(

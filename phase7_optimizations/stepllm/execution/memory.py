@@ -34,7 +34,7 @@ def spare_gpu_bytes(config: EngineConfig, model: Llama, scratch: KVCache) -> int
     batch = largest_batch(config, config.length_limit(model.config.max_positions))
     try:
         logits = model(batch.to(device), scratch)
-        keep_top_p(logits.softmax(dim=-1), [0.5] * len(logits))  # the sampler's peak
+        keep_top_p(torch.ones_like(logits), [0.5] * len(logits))  # the sampler's peak
         del logits
     except torch.OutOfMemoryError:
         return 0

@@ -30,8 +30,7 @@ class Inputs:
         check_int("logprobs", params.logprobs or 0, 0, self.model_config.vocab_size)
         check_int("prompt_logprobs", params.prompt_logprobs or 0, 0, self.model_config.vocab_size)
         token_ids = self._encode(prompt)
-        # Within this limit a request always fits once it has the cache to itself.
-        limit = min(self.limits.values())
+        limit = min(self.limits.values())  # so it always fits once it has the cache to itself
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_token_ids |= self.model_config.eos_token_ids | self.tokenizer.eos_token_ids

@@ -35,8 +35,7 @@ class Inputs:
         cache_salt = salt_of(prompt)
         text, prompt = unwrap(prompt)
         token_ids = self._encode(prompt)
-        # Within this limit a request always fits once it has the cache to itself.
-        limit = min(self.limits.values())
+        limit = min(self.limits.values())  # so it always fits once it has the cache to itself
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_token_ids |= self.model_config.eos_token_ids | self.tokenizer.eos_token_ids

@@ -41,11 +41,7 @@ class RequestOutput:
 def output_of(samples: list[Request], tokenizer: Tokenizer) -> RequestOutput:
     first, completions = samples[0], [completion_of(r, tokenizer) for r in samples]
     return RequestOutput(
-        first.request_id,
-        first.prompt_token_ids,
-        completions,
-        first.num_cached_tokens,
-        first.prompt,
+        first.request_id, first.prompt_token_ids, completions, first.num_cached_tokens, first.prompt
     )
 
 

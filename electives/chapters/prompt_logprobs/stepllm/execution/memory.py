@@ -77,7 +77,7 @@ def rehearse_sampler(config: EngineConfig, logits: Tensor) -> None:
     scored = logits[:ROWS_AT_ONCE]
     logprobs_of(scored, scored.argmax(dim=-1), [1] * len(scored))
     sampled = logits[:1].expand(config.max_num_seqs, -1)
-    keep_top_p(sampled.softmax(dim=-1), [0.5] * len(sampled))
+    keep_top_p(torch.ones_like(sampled), [0.5] * len(sampled))  # flat rows are sorted whole
 
 
 def largest_batch(config: EngineConfig, length: int) -> Batch:
