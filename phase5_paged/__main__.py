@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from .stepllm import LLM, SamplingParams
+from .stepllm.inputs import Prompt
 from .stepllm.scheduling.stats import Stats
-from .stepllm.text.prompts import Prompt
 
 
 def run(

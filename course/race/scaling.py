@@ -67,7 +67,7 @@ def queue(folder: Path, threads: int) -> Figures:
 
 
 def position(folder: Path, threads: int) -> Figures:
-    """the host's time for a streamed token, in the server's loop, for 32 streams and given logits"""
+    """the host's time for a streamed token, in the server's loop, with the logits given"""
 
     def answering(length: int) -> Callable[[], float]:
         with tempfile.TemporaryDirectory() as scratch:

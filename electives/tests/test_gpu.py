@@ -96,10 +96,11 @@ def test_the_host_waits_for_the_gpu_once_in_a_step(eager):
 @needs_gpu
 def test_with_overlap_the_host_waits_for_nothing_but_the_event_behind_the_tokens():
     seeded = SamplingParams(top_k=9, top_p=0.9, presence_penalty=1, ignore_eos=True, seed=0)
+    forked = SamplingParams(n=2, logprobs=1, ignore_eos=True)
     with LLM(**OVERLAP | ALL_GRAPHS) as llm:
         torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
         try:
-            results = llm.generate(PROMPTS[:3], [seeded, GREEDY, SamplingParams(ignore_eos=True)])
+            results = llm.generate(PROMPTS[:3], [seeded, GREEDY, forked])
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert [len(result.outputs[0].token_ids) for result in results] == [16, 24, 16]
