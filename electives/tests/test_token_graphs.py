@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ..stepllm import LLM, SamplingParams
-from ..stepllm.execution.token_graphs import pad_into
+from ..stepllm.execution.cuda_graph import pad_into, static_buffers
 from ..stepllm.model.batch import Batch, indices
 from ..stepllm.scheduling.plan import BlockMoves
 from .test_cuda_graph import SCRATCH, answers, make_llm
@@ -22,7 +22,7 @@ MIXED = Batch(  # one request decodes at position 5, and another starts with two
 )
 
 
-def test_one_more_request_owns_the_padding_and_the_rest_are_empty():
+def test_the_spare_requests_share_the_padding():
     shapes = (6,), (6,), (5,), (3,), (6,), (4,), (4, 3)
     target = Batch(*(torch.full(shape, 77) for shape in shapes))
     recorded = [getattr(target, field.name) for field in fields(Batch)]  # as a graph holds them
@@ -30,12 +30,25 @@ def test_one_more_request_owns_the_padding_and_the_rest_are_empty():
     assert [tensor.tolist() for tensor in recorded] == [
         [50, 60, 61, 0, 0, 0],
         [5, 0, 1, 0, 0, 0],
-        [0, 1, 3, 6, 6],
+        [0, 1, 3, 5, 6],
         [0, 2, 0],
         [13, 4, 5, 36, 36, 36],
         [6, 2, 1, 1],
         [[2, 3, SCRATCH], [1, 0, SCRATCH], [SCRATCH] * 3, [SCRATCH] * 3],
     ]
+
+
+def test_requests_for_which_no_spare_token_is_left_are_empty():
+    target = static_buffers(4, torch.zeros(9, 3), max_logits=4)
+    pad_into(target, MIXED, SCRATCH, 4)
+    assert target.query_starts.tolist() == [0, 1, 3, 3, 4]
+
+
+def test_one_graph_serves_a_bucket_for_decoding_and_for_any_other_step():
+    graphs = make_llm(
+        True, max_num_seqs=6, max_cudagraph_capture_size=20
+    ).engine.runner.worker.graphs
+    assert sorted(graphs.replays) == [1, 2, 4, 6, 8, 16, 20]
 
 
 def count_eager_steps(llm):
@@ -68,11 +81,13 @@ def test_every_step_replays_a_graph_and_gives_the_tokens_of_a_plain_one(options)
     assert eager == []
 
 
-@pytest.mark.parametrize("size, expected", [(0, [20, 9]), (16, [20]), (20, [])])
+@pytest.mark.parametrize(
+    "size, expected", [(0, [20, 9, 3]), (2, [20, 9, 3]), (3, [20, 9]), (16, [20]), (20, [])]
+)
 def test_only_a_step_beyond_the_capture_size_is_eager(size, expected):
     llm = make_llm(True, max_cudagraph_capture_size=size)
     eager = count_eager_steps(llm)
-    for length in 20, 9:
+    for length in 20, 9, 3:
         llm.generate([[length] * length], SamplingParams(max_tokens=3), use_tqdm=False)
     assert eager == expected
 

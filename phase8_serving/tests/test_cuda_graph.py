@@ -8,7 +8,7 @@ import torch
 from ..stepllm import LLM, SamplingParams
 from ..stepllm import llm as llm_module
 from ..stepllm.execution import defaults
-from ..stepllm.execution.cuda_graph import StaticBuffers, bucket_sizes, pick_bucket
+from ..stepllm.execution.cuda_graph import bucket_sizes, pad_into, pick_bucket, static_buffers
 from ..stepllm.execution.worker import Worker
 from ..stepllm.model.batch import Batch, indices
 from ..stepllm.scheduling.plan import BlockMoves
@@ -41,16 +41,17 @@ def decode_batch(tables, position, wanted=None):
     )
 
 
-def test_fill_pads_in_place_and_leaves_nothing_of_the_batch_before():
-    buffers = StaticBuffers(4, 3, SCRATCH, 4, torch.device("cpu"))
-    recorded = buffers.view(4)  # taken first, as a graph takes it
-    buffers.fill(decode_batch([[1, 2], [3, 4], [5, 6], [7, 8]], position=6), 4)
+def test_padding_is_in_place_and_leaves_nothing_of_the_batch_before():
+    buffers = static_buffers(4, torch.full((8, 3), 77))
+    recorded = Batch(**vars(buffers))  # the same tensors, as a graph holds them
+    pad_into(buffers, decode_batch([[1, 2], [3, 4], [5, 6], [7, 8]], position=6), SCRATCH, 4)
     assert recorded.block_tables.tolist() == [[n, n + 1, SCRATCH] for n in (1, 3, 5, 7)]
-    buffers.fill(decode_batch([[2], [0], [5]], position=1), 4)
+    pad_into(buffers, decode_batch([[2], [0], [5]], position=1), SCRATCH, 4)
     assert recorded.token_ids.tolist() == [50, 51, 52, 0]
     assert recorded.positions.tolist() == [1, 1, 1, 0]
     assert recorded.slots.tolist() == [9, 1, 21, SCRATCH * 4]
     assert recorded.seq_lens.tolist() == [2, 2, 2, 1]
+    assert recorded.query_starts.tolist() == [0, 1, 2, 3, 4]  # flash-attn takes no empty request
     assert recorded.block_tables.tolist() == [[n, SCRATCH, SCRATCH] for n in (2, 0, 5, SCRATCH)]
 
 

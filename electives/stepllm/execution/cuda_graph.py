@@ -5,6 +5,9 @@ graph takes Python out of it, but it repeats exactly what it recorded: the same 
 addresses. So we record one graph for each of a few batch sizes (buckets), copy every step's batch
 into buffers that never move, and pad it up to the next bucket.
 
+Only attention cares whose a token is, and it finds that out on the GPU, in `query_starts`. So a
+graph fixes just the number of tokens, and can also serve a step with prompts or drafts in it.
+
 Only `Recorder` knows about CUDA. Everything else runs on any device.
 """
 
@@ -18,7 +21,7 @@ from torch import Tensor
 
 from ..engine_config import EngineConfig
 from ..loading.loader import Model
-from ..model.batch import Batch
+from ..model.batch import Batch, dummy_batch
 from ..model.kv_cache import KVCache
 
 Step = Callable[[], None]
@@ -30,59 +33,48 @@ def bucket_sizes(largest: int) -> list[int]:
 
 
 def pick_bucket(buckets: list[int], count: int) -> int | None:
-    """The smallest bucket that holds `count` requests, or None if there is none."""
+    """The smallest bucket that holds `count` tokens, or None if there is none."""
     return min((size for size in buckets if size >= count), default=None)
 
 
-class StaticBuffers:
-    """The tensors that the graphs read: a batch with one token for each request.
+def static_buffers(size: int, tables: Tensor, max_logits: int) -> Batch:
+    """The tensors that one graph reads, with room for as many requests as could share them."""
+    new, requests = partial(tables.new_empty, dtype=torch.int64), min(size, len(tables))
+    return Batch(
+        token_ids=new(size),
+        positions=new(size),
+        query_starts=new(requests + 1),
+        logit_rows=new(min(size, max_logits)),
+        slots=new(size),
+        seq_lens=new(requests),
+        block_tables=tables[:requests],  # these are large, so all graphs share them
+    )
+
+
+def pad_into(target: Batch, batch: Batch, scratch_block: int, block_size: int) -> None:
+    """Copy the batch into a larger one, in place, and make padding of all the rest.
 
     The model cannot tell padding from a request, and will write its key and value somewhere. So a
     padding row is a valid request, token 0 at position 0, in a block that belongs to nobody.
     """
-
-    def __init__(
-        self, rows: int, table_width: int, scratch_block: int, block_size: int, device: torch.device
-    ) -> None:
-        self.scratch_block, self.scratch_slot = scratch_block, scratch_block * block_size
-        self.counting = torch.arange(rows + 1, device=device)
-        self.token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.positions = torch.zeros_like(self.token_ids)
-        self.slots = torch.full_like(self.token_ids, self.scratch_slot)
-        self.seq_lens = torch.ones_like(self.token_ids)
-        self.block_tables = self.slots.new_full(
-            (rows, table_width), scratch_block, dtype=torch.int32
-        )
-
-    def view(self, size: int) -> Batch:
-        """The first `size` rows, sharing the buffers' memory. Every row gets logits."""
-        return Batch(
-            token_ids=self.token_ids[:size],
-            positions=self.positions[:size],
-            query_starts=self.counting[: size + 1],
-            logit_rows=self.counting[:size],
-            slots=self.slots[:size],
-            seq_lens=self.seq_lens[:size],
-            block_tables=self.block_tables[:size],
-        )
-
-    def fill(self, batch: Batch, size: int) -> None:
-        """Copy the batch in, in place, and pad it to `size` rows.
-
-        Nothing of an earlier batch may be left in those rows. Table entries that this batch does
-        not have, to the right of its own and below them, name the scratch block.
-        """
-        count, width = batch.block_tables.shape
-        for buffer, real, padding in (
-            (self.token_ids, batch.token_ids, 0),
-            (self.positions, batch.positions, 0),
-            (self.slots, batch.slots, self.scratch_slot),
-            (self.seq_lens, batch.seq_lens, 1),
-        ):
-            buffer[:count].copy_(real)
-            buffer[count:size].fill_(padding)
-        self.block_tables[:size].fill_(self.scratch_block)
-        self.block_tables[:count, :width].copy_(batch.block_tables)
+    for buffer, real, padding in (
+        (target.token_ids, batch.token_ids, 0),
+        (target.positions, batch.positions, 0),
+        (target.slots, batch.slots, scratch_block * block_size),
+        (target.seq_lens, batch.seq_lens, 1),
+        (target.logit_rows, batch.logit_rows, 0),
+    ):
+        buffer[: len(real)].copy_(real)
+        buffer[len(real) :].fill_(padding)
+    requests, width = batch.block_tables.shape
+    target.block_tables.fill_(scratch_block)
+    target.block_tables[:requests, :width].copy_(batch.block_tables)
+    # From the end, each spare request takes one spare token, so a decode step has no empty request.
+    # If the tokens run out, the others are empty. If the requests do, the first takes the rest.
+    target.query_starts[: requests + 1].copy_(batch.query_starts)
+    ends, size = target.query_starts[requests + 1 :], len(target.token_ids)
+    torch.arange(size + 1 - len(ends), size + 1, out=ends, device=ends.device)
+    ends.clamp_(min=len(batch.token_ids))
 
 
 class Recorder:
@@ -107,36 +99,41 @@ class Recorder:
         return graph.replay
 
 
-def decode(model: Model, batch: Batch, cache: KVCache, logits: Tensor) -> None:
-    logits.copy_(model(batch, cache))
+def forward(model: Model, batch: Batch, cache: KVCache, logits: Tensor) -> None:
+    logits[: len(batch.logit_rows)].copy_(model(batch, cache))
 
 
-class DecodeGraphs:
+class Graphs:
     """A graph for each bucket. The cache's last block must be one that no request is given."""
 
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, model: Model, cache: KVCache) -> None:
         self.model, self.cache = model, cache  # a graph holds only addresses: keep these alive
-        device, scratch_block = cache.pool.device, cache.pool.shape[2] - 1
-        largest = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self.scratch = cache.pool.shape[2] - 1, config.block_size
+        self.capture_size = min(config.max_cudagraph_capture_size, config.max_num_batched_tokens)
+        decoding = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self.buckets = sorted({*bucket_sizes(max(decoding, self.capture_size)), decoding})
         width = math.ceil(config.length_limit(model.config.max_positions) / config.block_size)
-        self.buckets = bucket_sizes(largest)
-        self.buffers = StaticBuffers(largest, width, scratch_block, config.block_size, device)
-        self.logits: Tensor = model(self.buffers.view(largest), cache)  # all graphs write here
+        tables = cache.pool.new_empty(decoding + 1, width, dtype=torch.int32)  # one for padding
+        max_logits = config.max_num_seqs * (1 + config.max_drafts)  # all that a step can sample
+        self.buffers = {size: static_buffers(size, tables, max_logits) for size in self.buckets}
+        for buffers in self.buffers.values():
+            pad_into(buffers, dummy_batch(), *self.scratch)
+        self.logits: Tensor = model(self.buffers[self.buckets[-1]], cache)  # all graphs write here
         # Without a GPU there is nothing to record, and a replay is the step itself.
-        record = Recorder() if device.type == "cuda" else lambda step: step
+        record = Recorder() if cache.pool.is_cuda else lambda step: step
         self.replays = {
-            size: record(partial(decode, model, self.buffers.view(size), cache, self.logits[:size]))
+            size: record(partial(forward, model, self.buffers[size], cache, self.logits))
             for size in reversed(self.buckets)  # the smaller ones fit in the memory of the first
         }
 
     def run(self, batch: Batch) -> Tensor | None:
-        """The batch's logits, or None if no graph fits: a chunk of several tokens, or too many."""
-        size = pick_bucket(self.buckets, len(batch.seq_lens))
-        if size is None or len(batch.token_ids) != len(batch.seq_lens):
+        """The batch's logits, or None if it has too many tokens, or scores too many."""
+        tokens, wanted = len(batch.token_ids), len(batch.logit_rows)
+        size = pick_bucket(self.buckets, tokens)
+        allowed = tokens == len(batch.seq_lens) or tokens <= self.capture_size
+        if size is None or not allowed or wanted > len(self.buffers[size].logit_rows):
             return None
-        self.buffers.fill(batch, size)
+        pad_into(self.buffers[size], batch, *self.scratch)
         self.replays[size]()
-        # This drops the padding and any piece of a prompt that needs no logits. It also makes a
-        # copy, which the next replay cannot overwrite.
-        return self.logits[batch.logit_rows]
+        return self.logits[:wanted].clone()  # the next replay will overwrite them

@@ -15,9 +15,8 @@ from ..model.kv_cache import KVCache
 from ..model.model_config import ModelConfig, read_config
 from ..quantization.loader import build_quantized
 from ..scheduling.plan import BlockMoves
-from .cuda_graph import DecodeGraphs
+from .cuda_graph import Graphs
 from .memory import count_blocks
-from .token_graphs import TokenGraphs
 
 
 class Worker:
@@ -31,7 +30,7 @@ class Worker:
         self.model_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
         with self._on_device():
             self.backend.warm_up(self.model, self.cache)
 
@@ -66,9 +65,8 @@ class Worker:
         # Graphs pad into one more block, which the scheduler never hears of.
         self.cache = self._new_cache(num_blocks + self.uses_graphs, num_swap_blocks)
         if self.uses_graphs:
-            kind = TokenGraphs if self.config.max_cudagraph_capture_size else DecodeGraphs
             with self._on_device():
-                self.graphs = kind(self.config, self.model, self.cache)
+                self.graphs = Graphs(self.config, self.model, self.cache)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, moves: BlockMoves) -> Tensor:

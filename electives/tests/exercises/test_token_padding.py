@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from ...stepllm.execution.token_graphs import pad_into
+from ...stepllm.execution.cuda_graph import pad_into
 from ...stepllm.model.batch import Batch, indices
 
 SCRATCH, BLOCK_SIZE = 11, 2
@@ -25,16 +26,25 @@ def padded(step, tokens, requests, logit_rows, width):
     return {name: tensor.tolist() for name, tensor in recorded.items()}
 
 
-def test_the_first_spare_request_owns_the_spare_tokens_and_the_others_are_empty():
+def test_each_spare_request_gets_one_spare_token():
     assert padded(STEP, tokens=9, requests=6, logit_rows=7, width=6) == {
         "token_ids": STEP["token_ids"] + [0, 0, 0],
         "positions": STEP["positions"] + [0, 0, 0],
-        "query_starts": [0, 1, 4, 6, 9, 9, 9],
+        "query_starts": [0, 1, 4, 6, 7, 8, 9],
         "logit_rows": STEP["logit_rows"] + [0, 0, 0],
         "slots": STEP["slots"] + [22, 22, 22],
         "seq_lens": STEP["seq_lens"] + [1, 1, 1],
         "block_tables": [t + [SCRATCH] * 2 for t in STEP["block_tables"]] + [[SCRATCH] * 6] * 3,
     }
+
+
+@pytest.mark.parametrize(
+    ("tokens", "requests", "spare_ends"),
+    [(12, 6, [10, 11, 12]), (12, 4, [12]), (8, 7, [6, 6, 7, 8]), (6, 3, [])],
+)
+def test_the_first_spare_requests_get_more_tokens_or_none(tokens, requests, spare_ends):
+    result = padded(STEP, tokens, requests, logit_rows=4, width=4)
+    assert result["query_starts"] == STEP["query_starts"] + spare_ends
 
 
 def test_a_step_that_fills_its_bucket_gains_only_an_empty_request():

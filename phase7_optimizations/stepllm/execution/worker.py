@@ -15,7 +15,7 @@ from ..model.kv_cache import KVCache
 from ..model.llama import Llama
 from ..model.model_config import ModelConfig, read_config
 from ..scheduling.plan import BlockMoves
-from .cuda_graph import DecodeGraphs
+from .cuda_graph import Graphs
 from .memory import count_blocks
 
 
@@ -29,7 +29,7 @@ class Worker:
         self.model = self._load(folder)
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
         with self._on_device():
             self.backend.warm_up(self.model, self.cache)
 
@@ -62,7 +62,7 @@ class Worker:
         self.cache = self._new_cache(num_blocks + self.uses_graphs, num_swap_blocks)
         if self.uses_graphs:
             with self._on_device():
-                self.graphs = DecodeGraphs(self.config, self.model, self.cache)
+                self.graphs = Graphs(self.config, self.model, self.cache)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, moves: BlockMoves) -> Tensor:

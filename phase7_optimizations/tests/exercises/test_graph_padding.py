@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ...stepllm.execution.cuda_graph import StaticBuffers, pick_bucket
+from ...stepllm.execution.cuda_graph import pad_into, pick_bucket, static_buffers
 from ...stepllm.model.batch import Batch, indices
 
 SCRATCH, SCRATCH_SLOT = 9, 36
@@ -15,8 +15,8 @@ def test_any_list_of_buckets_will_do():
 @pytest.mark.parametrize(("count", "size"), [(3, 6), (3, 8), (1, 1), (4, 4), (1, 4)])
 @pytest.mark.parametrize("width", [2, 5])
 def test_the_recorded_rows_hold_the_batch_then_padding_and_nothing_older(count, size, width):
-    buffers = StaticBuffers(8, 5, SCRATCH, 4, torch.device("cpu"))
-    recorded = buffers.view(size)  # taken first, as a graph takes it
+    buffers = static_buffers(size, torch.empty(8, 5, dtype=torch.int32))
+    recorded = Batch(**vars(buffers))  # the same tensors, as a graph holds them
     for name in "token_ids", "positions", "slots", "seq_lens", "block_tables":
         getattr(buffers, name).fill_(77)
     tables = [[3, 8, 1, 1, 2], [0, 0, 0, 0, 0], [5, 7, 0, 2, 3], [4, 0, 6, 6, 1]]
@@ -30,7 +30,7 @@ def test_the_recorded_rows_hold_the_batch_then_padding_and_nothing_older(count, 
         seq_lens=indices([7, 1, 5, 3][:count]),
         block_tables=indices(tables).int(),
     )
-    buffers.fill(batch, size)
+    pad_into(buffers, batch, SCRATCH, 4)
     spare = size - count
     assert recorded.token_ids.tolist() == [50, 0, 52, 53][:count] + [0] * spare
     assert recorded.positions.tolist() == [6, 0, 4, 2][:count] + [0] * spare

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..engine_config import EngineConfig
-from ..model.batch import Batch
+from ..model.batch import Batch, dummy_batch
 from ..model.kv_cache import KVCache
 from ..model.llama import Llama
 
@@ -34,55 +34,37 @@ def pick_bucket(buckets: list[int], count: int) -> int | None:
     return min((size for size in buckets if size >= count), default=None)
 
 
-class StaticBuffers:
-    """The tensors that the graphs read: a batch with one token for each request.
+def static_buffers(size: int, tables: Tensor) -> Batch:
+    """The tensors that one graph reads: a token for each request, and logits for every token."""
+    new = partial(tables.new_empty, dtype=torch.int64)
+    return Batch(
+        token_ids=new(size),
+        positions=new(size),
+        query_starts=torch.arange(size + 1, device=tables.device),
+        logit_rows=torch.arange(size, device=tables.device),
+        slots=new(size),
+        seq_lens=new(size),
+        block_tables=tables[:size],  # these are large, so all graphs share them
+    )
+
+
+def pad_into(target: Batch, batch: Batch, scratch_block: int, block_size: int) -> None:
+    """Copy the batch into a larger one, in place, and make padding of all the rest.
 
     The model cannot tell padding from a request, and will write its key and value somewhere. So a
     padding row is a valid request, token 0 at position 0, in a block that belongs to nobody.
     """
-
-    def __init__(
-        self, rows: int, table_width: int, scratch_block: int, block_size: int, device: torch.device
-    ) -> None:
-        self.scratch_block, self.scratch_slot = scratch_block, scratch_block * block_size
-        self.counting = torch.arange(rows + 1, device=device)
-        self.token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.positions = torch.zeros_like(self.token_ids)
-        self.slots = torch.full_like(self.token_ids, self.scratch_slot)
-        self.seq_lens = torch.ones_like(self.token_ids)
-        self.block_tables = self.slots.new_full(
-            (rows, table_width), scratch_block, dtype=torch.int32
-        )
-
-    def view(self, size: int) -> Batch:
-        """The first `size` rows, sharing the buffers' memory. Every row gets logits."""
-        return Batch(
-            token_ids=self.token_ids[:size],
-            positions=self.positions[:size],
-            query_starts=self.counting[: size + 1],
-            logit_rows=self.counting[:size],
-            slots=self.slots[:size],
-            seq_lens=self.seq_lens[:size],
-            block_tables=self.block_tables[:size],
-        )
-
-    def fill(self, batch: Batch, size: int) -> None:
-        """Copy the batch in, in place, and pad it to `size` rows.
-
-        Nothing of an earlier batch may be left in those rows. Table entries that this batch does
-        not have, to the right of its own and below them, name the scratch block.
-        """
-        count, width = batch.block_tables.shape
-        for buffer, real, padding in (
-            (self.token_ids, batch.token_ids, 0),
-            (self.positions, batch.positions, 0),
-            (self.slots, batch.slots, self.scratch_slot),
-            (self.seq_lens, batch.seq_lens, 1),
-        ):
-            buffer[:count].copy_(real)
-            buffer[count:size].fill_(padding)
-        self.block_tables[:size].fill_(self.scratch_block)
-        self.block_tables[:count, :width].copy_(batch.block_tables)
+    for buffer, real, padding in (
+        (target.token_ids, batch.token_ids, 0),
+        (target.positions, batch.positions, 0),
+        (target.slots, batch.slots, scratch_block * block_size),
+        (target.seq_lens, batch.seq_lens, 1),
+    ):
+        buffer[: len(real)].copy_(real)
+        buffer[len(real) :].fill_(padding)
+    requests, width = batch.block_tables.shape
+    target.block_tables.fill_(scratch_block)
+    target.block_tables[:requests, :width].copy_(batch.block_tables)
 
 
 class Recorder:
@@ -107,26 +89,29 @@ class Recorder:
         return graph.replay
 
 
-def decode(model: Llama, batch: Batch, cache: KVCache, logits: Tensor) -> None:
-    logits.copy_(model(batch, cache))
+def forward(model: Llama, batch: Batch, cache: KVCache, logits: Tensor) -> None:
+    logits[: len(batch.logit_rows)].copy_(model(batch, cache))
 
 
-class DecodeGraphs:
+class Graphs:
     """A graph for each bucket. The cache's last block must be one that no request is given."""
 
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, model: Llama, cache: KVCache) -> None:
         self.model, self.cache = model, cache  # a graph holds only addresses: keep these alive
-        device, scratch_block = cache.pool.device, cache.pool.shape[2] - 1
+        self.scratch = cache.pool.shape[2] - 1, config.block_size
         largest = min(config.max_num_seqs, config.max_num_batched_tokens)
-        width = math.ceil(config.length_limit(model.config.max_positions) / config.block_size)
         self.buckets = bucket_sizes(largest)
-        self.buffers = StaticBuffers(largest, width, scratch_block, config.block_size, device)
-        self.logits: Tensor = model(self.buffers.view(largest), cache)  # all graphs write here
+        width = math.ceil(config.length_limit(model.config.max_positions) / config.block_size)
+        tables = cache.pool.new_empty(largest, width, dtype=torch.int32)
+        self.buffers = {size: static_buffers(size, tables) for size in self.buckets}
+        for buffers in self.buffers.values():
+            pad_into(buffers, dummy_batch(), *self.scratch)
+        self.logits: Tensor = model(self.buffers[self.buckets[-1]], cache)  # all graphs write here
         # Without a GPU there is nothing to record, and a replay is the step itself.
-        record = Recorder() if device.type == "cuda" else lambda step: step
+        record = Recorder() if cache.pool.is_cuda else lambda step: step
         self.replays = {
-            size: record(partial(decode, model, self.buffers.view(size), cache, self.logits[:size]))
+            size: record(partial(forward, model, self.buffers[size], cache, self.logits))
             for size in reversed(self.buckets)  # the smaller ones fit in the memory of the first
         }
 
@@ -135,7 +120,7 @@ class DecodeGraphs:
         size = pick_bucket(self.buckets, len(batch.seq_lens))
         if size is None or len(batch.token_ids) != len(batch.seq_lens):
             return None
-        self.buffers.fill(batch, size)
+        pad_into(self.buffers[size], batch, *self.scratch)
         self.replays[size]()
         # This drops the padding and any piece of a prompt that needs no logits. It also makes a
         # copy, which the next replay cannot overwrite.

@@ -14,7 +14,7 @@ from ..model.batch import Batch
 from ..model.kv_cache import KVCache
 from ..model.model_config import read_config
 from ..scheduling.plan import BlockMoves
-from .cuda_graph import DecodeGraphs
+from .cuda_graph import Graphs
 from .memory import count_blocks
 
 
@@ -28,7 +28,7 @@ class Worker:
         self.model = load_model(folder, self.device, self.dtype, config.load_format == "dummy")
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
         with self._on_device():
             self.backend.warm_up(self.model, self.cache)
 
@@ -55,7 +55,7 @@ class Worker:
         self.cache = self._new_cache(num_blocks + self.uses_graphs, num_swap_blocks)
         if self.uses_graphs:
             with self._on_device():
-                self.graphs = DecodeGraphs(self.config, self.model, self.cache)
+                self.graphs = Graphs(self.config, self.model, self.cache)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, moves: BlockMoves) -> Tensor:
