@@ -11,13 +11,14 @@ from ..stepllm import LLM, TINY
 from ..stepllm.engine_config import EngineConfig
 from ..stepllm.kernels import backends
 from ..stepllm.kernels.backends import pick_backend
-from ..stepllm.kernels.cpu.experts import grouped_linear, moe_block, sort_tasks, stack
+from ..stepllm.kernels.cpu.experts import grouped_linear, sort_tasks, stack
 from ..stepllm.kernels.cpu.fused_kernels import project
 from ..stepllm.kernels.cpu.huge_pages import Arena
-from ..stepllm.kernels.cpu.layers import merge, pack_moe
+from ..stepllm.kernels.cpu.layers import fuse_moe, pack_layer
 from ..stepllm.kernels.cpu.linear import BAND
 from ..stepllm.loading.loader import empty_model
 from ..stepllm.model.batch import dummy_batch
+from ..stepllm.model.llama import Operations
 from ..stepllm.model.model_config import read_config
 from ..stepllm.tensor_parallel.group import why_unavailable
 from . import test_triton_without_gpu as tools
@@ -39,10 +40,10 @@ def test_the_counting_sort_gives_each_task_a_row_among_its_experts():
 def packed_layer(kind, seed):
     weight = random_tensor(70, 45, seed=seed)
     if isinstance(kind, int):
-        return merge(Arena(), layer_of(weight, kind))
+        return pack_layer(layer_of(weight, kind), Arena())
     layer = torch.nn.Linear(45, 70, bias=False).requires_grad_(False)
     layer.weight.data = weight.to(kind)
-    return merge(Arena(), layer)
+    return pack_layer(layer, Arena())
 
 
 @pytest.mark.parametrize("kind", [torch.float32, pytest.param(torch.bfloat16, marks=slow), 8, 4])
@@ -61,7 +62,8 @@ def test_the_block_equals_the_module_and_a_nan_stays_in_its_row(k, renormalize):
     moe, x = small_moe(67, k, renormalize), random_tensor(9, 10, seed=999)
     expected = moe(torch.nn.functional.rms_norm(x, [10], eps=1e-5))
     x[0] = expected[0] = torch.nan
-    ours = moe_block(x.numpy(), (np.ones(10, np.float32), 1e-5, *pack_moe(moe, Arena())))
+    Operations().install(moe)
+    ours = fuse_moe((np.ones(10, np.float32), 1e-5), moe, Arena())(x.numpy())
     np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 

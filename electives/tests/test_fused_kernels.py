@@ -1,7 +1,12 @@
+import pytest
 import torch
 from torch.nn import functional
 
+from ..stepllm import load_model
 from ..stepllm.kernels.cpu.fused_kernels import normalize, rms_norm, swiglu
+from ..stepllm.kernels.cpu.layers import NumbaKVCache, fuse
+from ..stepllm.model.batch import dummy_batch
+from ..stepllm.model.kv_cache import KVCache
 from .helpers import PROMPTS, assert_greedy, exactly, make_llm, random_tensor
 
 
@@ -30,3 +35,20 @@ def test_the_fused_layers_give_the_tokens_of_transformers_without_pytorchs_silu(
         patch.delattr(functional, "silu")
         (result,) = make_llm().generate(PROMPTS[0], exactly(4), use_tqdm=False)
     assert_greedy(result)
+
+
+@pytest.mark.parametrize("name", ["self_attn", "mlp"])
+def test_a_half_of_a_new_kind_runs_as_it_is_written_between_compiled_ones(name):
+    plain, fused = load_model(), load_model()
+    for model in plain, fused:
+        half = getattr(model.layers[1], name)
+
+        class Doubled(type(half)):
+            def forward(self, *inputs):
+                return 2 * super().forward(*inputs)
+
+        half.__class__ = Doubled
+    fuse(fused)
+    expected = plain(dummy_batch(), KVCache(plain.config, 16, 1, 0))
+    logits = fused(dummy_batch(), NumbaKVCache(plain.config, 16, 1, 0))
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)

@@ -89,11 +89,10 @@ def test_a_layer_takes_three_launches_fewer(monkeypatch, name, expected):
     ],
 )
 def test_warming_up_compiles_all_that_any_step_needs(monkeypatch, capability, dtype, head_dim):
-    from ..stepllm.kernels.gpu import folded_layers, prefill_attention
+    from ..stepllm.kernels.gpu import prefill_attention
 
     monkeypatch.setattr(prefill_attention, "capability", lambda device: divmod(capability, 10))
-    backend = folded_layers.fuse, folded_layers.PrefillKVCache
-    kernels = tools.compile_all_steps(monkeypatch, capability, dtype, head_dim, *backend)
+    kernels = tools.compile_all_steps(monkeypatch, capability, dtype, head_dim, "triton_fused")
     assert kernels["add_and_norm_row"] == kernels["rotate_and_write_heads"] == 1
     assert kernels["attend_tall_tile"] == (capability >= 80 and dtype != torch.float32)
 

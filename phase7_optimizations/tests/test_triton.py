@@ -5,9 +5,13 @@ import random
 import sys
 
 import pytest
+import torch
 
-from ..stepllm import LLM
+from ..stepllm import LLM, load_model
 from ..stepllm.kernels.gpu.grid import count_splits, count_tiles
+from ..stepllm.model.batch import dummy_batch
+from ..stepllm.model.kv_cache import KVCache
+from ..stepllm.model.llama import Operations
 from .helpers import SEED
 
 
@@ -37,6 +41,23 @@ def test_every_query_has_a_tile_and_each_request_wastes_at_most_one(rows):
 )
 def test_keys_are_split_while_the_gpu_has_room_and_pieces_stay_long(programs, longest, splits):
     assert count_splits(programs, longest) == splits
+
+
+def test_every_layer_calls_the_operations_that_were_installed_and_the_logits_stay():
+    calls = []
+
+    class Counted(Operations):
+        def swiglu(self, gate_up):
+            calls.append(len(gate_up))
+            return super().swiglu(gate_up)
+
+    plain, merged = load_model(), load_model()
+    Counted().install(merged)
+    logits = [m(dummy_batch(3), KVCache(m.config, 16, 1, 0)) for m in (plain, merged)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+    assert calls == [3] * plain.config.num_layers
+    sizes = [sum(p.numel() for p in m.parameters()) for m in (plain, merged)]
+    assert sizes[0] == sizes[1]  # merging keeps no weight twice
 
 
 def test_flash_attn_names_all_that_it_lacks(monkeypatch):

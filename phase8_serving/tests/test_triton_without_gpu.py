@@ -133,15 +133,14 @@ def model_without_values(monkeypatch, dtype, head_dim, num_layers=1):
     return model
 
 
-def compile_all_steps(monkeypatch, capability, dtype, head_dim, fuse, cache_class):
+def compile_all_steps(monkeypatch, capability, dtype, head_dim, name):
     """Check that the warm-up leaves nothing to compile, and that it all fits. Count the kernels."""
-    from ..stepllm.kernels.gpu.layers import warm_up
-
     compiled = compile_instead_of_launching(monkeypatch, capability)
     model = model_without_values(monkeypatch, dtype, head_dim)
-    fuse(model)
-    cache = cache_class(model.config, 16, 1, 0, dtype=dtype)
-    warm_up(model, cache)
+    backend = backends.gpu_backend(name, torch.device("cuda:0"))
+    backend.fuse(model)
+    cache = backend.cache(model.config, 16, 1, 0, dtype=dtype)
+    backend.warm_up(model, cache)
 
     warm = set(compiled)
     for requests, chunk, width in (1, 1, 1), (16, 1, 32), (255, 1, 7), (2, 5, 99), (1, 512, 48):
@@ -174,8 +173,6 @@ def compile_all_steps(monkeypatch, capability, dtype, head_dim, fuse, cache_clas
     ],
 )
 def test_warming_up_compiles_all_that_any_step_needs(monkeypatch, capability, dtype, head_dim):
-    from ..stepllm.kernels.gpu.layers import TritonKVCache, fuse
-
-    kernels = compile_all_steps(monkeypatch, capability, dtype, head_dim, fuse, TritonKVCache)
+    kernels = compile_all_steps(monkeypatch, capability, dtype, head_dim, "triton")
     others = "merge_splits", "norm_and_rotate_heads", "rms_norm_row", "swiglu_tile", "write_token"
     assert kernels == {"attend_tile": 1 if capability == 75 else 2, **dict.fromkeys(others, 1)}

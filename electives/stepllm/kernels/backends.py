@@ -2,7 +2,7 @@
 
 The one exception is with quantized weights, for which the CPU's kernels round the inputs too.
 
-A backend is applied to a loaded model from outside, so the model's own file stays as it is.
+The layers stay as they are. A backend gives them its operations, and a cache with its attention.
 """
 
 import os
@@ -19,6 +19,7 @@ from ..common.device import AMPERE, CPU, capability
 from ..engine_config import EngineConfig
 from ..loading.loader import Model
 from ..model.kv_cache import KVCache
+from ..model.llama import Operations
 from ..model.model_config import ModelConfig
 from ..sampling.filters import Filter, keep_top_p
 from .tiled_attention import TiledKVCache
@@ -30,7 +31,7 @@ class Backend:
 
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
-    fuse: Callable[[Model], None] = lambda model: None  # puts faster modules in the model
+    fuse: Callable[[Model], None] = lambda model: None  # installs operations, and packs weights
     keep_top_p: Filter = keep_top_p
     widens_weights: bool = False  # so they can stay in the precision in which they were stored
     warm_up: Callable[[Model, KVCache], None] = lambda model, scratch: None
@@ -57,7 +58,7 @@ def pick_backend(
             cache=layers.NumbaKVCache,
         )
     if name == "tiled" or (name == "auto" and device == CPU):
-        return Backend("tiled", cache=TiledKVCache)
+        return Backend("tiled", fuse=Operations().install, cache=TiledKVCache)
     if name == "reference":
         return Backend()
     if name == "flash_attn":
@@ -65,7 +66,7 @@ def pick_backend(
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        backend = gpu_backend(name, device)
+        backend = gpu_backend("triton" if name == "auto" else name, device)
         # Without the grouped kernel, a loop over the experts reads the router's choices back.
         loops = model.expert_layers and name != "triton_fused"
         return replace(backend, recordable=False) if loops else backend
@@ -76,19 +77,16 @@ def pick_backend(
 
 
 def gpu_backend(name: str, device: torch.device) -> Backend:
-    from .gpu import layers
+    from .gpu.operations import FoldedOperations, TritonOperations, warm_up
 
-    backend = Backend("triton", fuse=layers.fuse, cache=layers.TritonKVCache)
+    ops = FoldedOperations() if name == "triton_fused" else TritonOperations()
+    backend = Backend(name, fuse=ops.install, cache=ops.cache)
     if device != CPU:  # the interpreter has nothing to compile or to record
-        backend = replace(backend, warm_up=layers.warm_up, recordable=True)
+        backend = replace(backend, warm_up=warm_up, recordable=True)
     if name == "flash_attn":
         from .gpu.flash_attn_adapter import FlashAttnKVCache
 
-        return replace(backend, name=name, cache=FlashAttnKVCache)
-    if name == "triton_fused":
-        from .gpu.folded_layers import PrefillKVCache, fuse
-
-        return replace(backend, name=name, fuse=fuse, cache=PrefillKVCache)
+        return replace(backend, cache=FlashAttnKVCache)
     return backend
 
 

@@ -12,7 +12,7 @@ from .rounding import dequantize
 class QuantizedLinear(nn.Module):
     def __init__(self, codes: Tensor, scales: Tensor, inputs: int, bias: Tensor | None) -> None:
         super().__init__()
-        self.in_features, self.out_features = inputs, len(codes)
+        self.in_features = inputs
         self.codes = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(scales, requires_grad=False)
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
@@ -20,6 +20,9 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = dequantize(self.codes, self.scales, self.in_features)
         return nn.functional.linear(x, weight.to(x.dtype), self.bias)
+
+
+Linear = nn.Linear | QuantizedLinear
 
 
 class QuantizedEmbedding(nn.Module):

@@ -13,6 +13,7 @@ from datetime import timedelta
 from subprocess import Popen
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,9 +67,9 @@ class Group:
             options._timeout = PATIENCE
             self.nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's x, which may be overwritten."""
-        x = x.contiguous()
+    def all_reduce(self, x: Tensor | np.ndarray) -> Tensor:
+        """The sum of every rank's x, which may be overwritten. A CPU's kernel gives an array."""
+        x = x.contiguous() if isinstance(x, Tensor) else torch.from_numpy(x)
         self.all_reduce_calls += 1
         self.all_reduce_bytes += x.nbytes
         self._complete(self._carrier(x).allreduce, [x])

@@ -1,33 +1,36 @@
-"""Modules that stand in for the model's own, and call the kernels.
+"""What stands in for the model's own parts and operations, and calls the kernels.
 
 A tensor on the CPU and a NumPy array can share their memory, so nothing is copied on the way.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...common.device import CPU
 from ...loading.loader import Model
 from ...model.batch import Batch, dummy_batch
 from ...model.embedding import Embedding
 from ...model.kv_cache import KVCache
-from ...model.llama import MLP, DecoderLayer
+from ...model.llama import MLP, Operations, RMSNorm, SelfAttention
 from ...model.moe import MoE
 from ...model.rope import Rotation
-from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
-from .. import merging
-from ..merging import Linear
-from .experts import Routing, Stack, moe_block, stack
+from ...quantization.layers import Linear, QuantizedEmbedding, QuantizedLinear
+from .experts import moe_block, stack
 from .flash_attention import Layout, paged_attention
 from .fused_kernels import Layer, Step, attention_block, mlp_block, project
 from .huge_pages import Arena
 from .jit import Array, explain_the_wait
-from .linear import linear, pack, unpack_rows
-from .quantized_linear import look_up, pack_codes, quantized_linear
+from .linear import pack, unpack_rows
+from .quantized_linear import look_up, pack_codes
 from .top_p import keep_top_p
+
+Norm = tuple[Array, float]  # its weight and its epsilon
+Half = Callable[..., Array]
 
 
 class NumbaKVCache(KVCache):
@@ -64,7 +67,7 @@ def layout_of(batch: Batch) -> Layout:
 class PackedLinear(nn.Module):
     def __init__(self, old: Linear, arena: Arena) -> None:
         super().__init__()
-        self.packed = merge(arena, old)
+        self.packed = pack_layer(old, arena)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.from_numpy(project(x.numpy(), self.packed))
@@ -73,108 +76,84 @@ class PackedLinear(nn.Module):
 class PackedEmbedding(nn.Module):
     """Both directions read the packed table, so that there is only one copy of it."""
 
-    def __init__(self, table: Embedding) -> None:
+    def __init__(self, old: Embedding | QuantizedEmbedding) -> None:
         super().__init__()
-        self.packed = pack(table.weight)
+        if isinstance(old, Embedding):
+            self.packed: Any = pack(old.weight)
+            self.look_up = partial(unpack_rows, self.packed[0])
+        else:
+            self.packed = pack_codes(old.table, Arena())
+            self.look_up = partial(look_up, self.packed, inputs=old.table.in_features)
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return torch.from_numpy(unpack_rows(self.packed[0], token_ids.numpy()))
+        return torch.from_numpy(self.look_up(token_ids.numpy()))
 
     def logits(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(linear(x.numpy(), self.packed))
+        return torch.from_numpy(project(x.numpy(), self.packed))
 
 
-class PackedCodes(nn.Module):
-    """The same for a quantized table."""
-
-    def __init__(self, old: QuantizedEmbedding) -> None:
-        super().__init__()
-        self.packed, self.size = pack_codes(old.table, Arena()), old.table.in_features
-
-    def forward(self, token_ids: Tensor) -> Tensor:
-        return torch.from_numpy(look_up(self.packed, token_ids.numpy(), self.size))
-
-    def logits(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(quantized_linear(x.numpy(), self.packed))
+def pack_layer(layer: Linear, arena: Arena) -> Layer:
+    if isinstance(layer, QuantizedLinear):
+        return pack_codes(layer, arena)
+    return pack(layer.weight, layer.bias, arena)
 
 
-def pack_table(table: Embedding | QuantizedEmbedding) -> nn.Module:
-    return PackedEmbedding(table) if isinstance(table, Embedding) else PackedCodes(table)
+class NumbaOperations(Operations):
+    """From one compiled half to the next there are only arrays.
+
+    The weights have swept PyTorch's code out of the CPU's cache, which makes even adding two
+    tensors dear. NumPy has far less code to fetch.
+    """
+
+    def add(self, x: Tensor, update: Tensor | Array) -> None:
+        np.add(self.rows, update, out=self.rows)
+
+    def add_and_norm(self, x: Tensor, update: Tensor | Array | None, norm: RMSNorm | None) -> Any:
+        if update is None:  # a step begins, and x will be this same tensor until it ends
+            self.rows: Array = x.numpy()
+        else:
+            np.add(self.rows, update, out=self.rows)
+        return self.rows if norm is None else norm(x)  # a compiled half has taken its norm in
 
 
-def merge(arena: Arena, *projections: Linear) -> Layer:
-    """Projections of the same input, as one, packed for its kernel."""
-    one = merging.merge(*projections)
-    if isinstance(one, QuantizedLinear):
-        return pack_codes(one, arena)
-    return pack(one.weight, one.bias, arena)
+def fuse_attention(norm: Norm, old: SelfAttention, arena: Arena) -> Half:
+    qk_norms = torch.empty(0, old.head_dim, device=CPU) if old.qk_norms is None else old.qk_norms
+    qkv_proj, o_proj = pack_layer(old.qkv_proj, arena), pack_layer(old.o_proj, arena)
+    layer, weights = old.layer, (*norm, qkv_proj, qk_norms.float().numpy(), o_proj)
 
+    def half(x: Array, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Array:
+        return attention_block(x, weights, cache.arrays[layer], cache.step(rotation, batch))
 
-def floats(weight: Tensor) -> Array:
-    return weight.float().numpy()
-
-
-class FusedAttention(nn.Module):
-    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
-        super().__init__()
-        norm, old = layer.input_layernorm, layer.self_attn
-        qk_norms = [floats(w) for w in (*old.q_norm.parameters(), *old.k_norm.parameters())]
-        self.layer = old.layer
-        self.weights = (
-            floats(norm.weight),
-            norm.eps,
-            merge(arena, old.q_proj, old.k_proj, old.v_proj),
-            np.array(qk_norms, np.float32).reshape(-1, old.head_dim),
-            merge(arena, old.o_proj),
-        )
-
-    def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Tensor:
-        arrays, step = cache.arrays[self.layer], cache.step(rotation, batch)
-        return torch.from_numpy(attention_block(x.numpy(), self.weights, arrays, step))
+    return half
 
 
 def pack_mlp(mlp: Any, arena: Arena) -> tuple[Layer, Layer]:
-    return merge(arena, mlp.gate_proj, mlp.up_proj), merge(arena, mlp.down_proj)
+    return pack_layer(mlp.gate_up_proj, arena), pack_layer(mlp.down_proj, arena)
 
 
-def pack_moe(moe: MoE, arena: Arena) -> tuple[Routing, Stack, Stack]:
-    router, passing = moe.router, Arena()
-    gate_up, down = zip(*(pack_mlp(expert, passing) for expert in moe.experts), strict=True)
+def fuse_mlp(norm: Norm, old: MLP, arena: Arena) -> Half:
+    return partial(mlp_block, weights=(*norm, *pack_mlp(old, arena)))
+
+
+def fuse_moe(norm: Norm, old: MoE, arena: Arena) -> Half:
+    router, passing = old.router, Arena()
+    gate_up, down = zip(*(pack_mlp(expert, passing) for expert in old.experts), strict=True)
     routing = pack(router.weight, arena=arena), router.k, router.renormalize
-    return routing, stack(gate_up, arena), stack(down, arena)
+    return partial(moe_block, weights=(*norm, routing, stack(gate_up, arena), stack(down, arena)))
 
 
-class FusedMLP(nn.Module):
-    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
-        super().__init__()
-        norm, old = layer.post_attention_layernorm, layer.mlp
-        self.block: Callable[[Array, Any], Array] = mlp_block if isinstance(old, MLP) else moe_block
-        packed = pack_mlp(old, arena) if isinstance(old, MLP) else pack_moe(old, arena)
-        self.weights = floats(norm.weight), norm.eps, *packed
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self.block(x.numpy(), self.weights))
+FUSERS: dict[type, Any] = {SelfAttention: fuse_attention, MLP: fuse_mlp, MoE: fuse_moe}
 
 
-class FusedLayer(nn.Module):
-    """A decoder layer whose halves include their norms."""
-
-    def __init__(self, layer: DecoderLayer, arena: Arena) -> None:
-        super().__init__()
-        self.self_attn: nn.Module = FusedAttention(layer, arena)
-        self.mlp: nn.Module = FusedMLP(layer, arena)
-
-    def forward(self, x: Tensor, rotation: Rotation, batch: Batch, cache: NumbaKVCache) -> Tensor:
-        attention, mlp = self.self_attn, self.mlp
-        if not (isinstance(attention, FusedAttention) and isinstance(mlp, FusedMLP)):  # if wrapped
-            x.add_(attention(x, rotation, batch, cache))
-            return x.add_(mlp(x))
-        # The weights have swept PyTorch's code out of the CPU's cache, which makes even adding two
-        # tensors dear. NumPy has far less code to fetch.
-        rows, arrays = x.numpy(), cache.arrays[attention.layer]
-        rows += attention_block(rows, attention.weights, arrays, cache.step(rotation, batch))
-        rows += mlp.block(rows, mlp.weights)
-        return x
+def fuse_halves(layer: nn.Module, arena: Arena) -> None:
+    """Put one compiled call in the place of a half and its norm. Another kind stays as it is."""
+    for names in ("input_layernorm", "self_attn"), ("post_attention_layernorm", "mlp"):
+        norm, old = (getattr(layer, name) for name in names)
+        if fuser := FUSERS.get(type(old)):
+            half = fuser((norm.weight.float().numpy(), norm.eps), old, arena)
+            for name, new in zip(names, (None, half), strict=True):
+                delattr(layer, name)  # or PyTorch would accept only a module
+                setattr(layer, name, new)
 
 
 def pack_linears(layer: nn.Module, arena: Arena) -> None:
@@ -185,15 +164,13 @@ def pack_linears(layer: nn.Module, arena: Arena) -> None:
 
 def fuse(model: Model) -> None:
     """One layer at a time, so that the weights are never all held twice."""
+    NumbaOperations().install(model)
     arena = Arena()
-    for index in range(len(model.layers)):
-        layer = model.layers[index]
-        if isinstance(layer, DecoderLayer):
-            model.layers[index] = FusedLayer(layer, arena)
-        else:  # another kind of layer stays as it is
-            pack_linears(layer, arena)
-    table, tied = pack_table(model.embed_tokens), model.config.tied_embeddings
-    model.set_submodule("lm_head", table if tied else pack_table(model.lm_head))
+    for layer in model.layers:
+        fuse_halves(layer, arena)
+        pack_linears(layer, arena)
+    table, tied = PackedEmbedding(model.embed_tokens), model.config.tied_embeddings
+    model.set_submodule("lm_head", table if tied else PackedEmbedding(model.lm_head))
     model.set_submodule("embed_tokens", table)
     model.float()  # what is left is small
 

@@ -15,9 +15,8 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ...model.moe import MoE, sort_by_expert, weighted_sum
-from ...quantization.layers import QuantizedLinear
+from ...quantization.layers import Linear, QuantizedLinear
 from ...quantization.rounding import bits_of
-from ..merging import Linear, merge
 from .fused_kernels import swiglu
 from .grid import count_tiles
 from .quantized_linear import times_codes
@@ -91,11 +90,13 @@ class GroupedLinear(nn.Module):
 
 
 class GroupedMoE(nn.Module):
+    """Stands in for a mixture whose experts have merged their projections."""
+
     def __init__(self, old: MoE) -> None:
         super().__init__()
         self.router, self.num_experts = old.router, len(old.experts)
         experts: list[Any] = list(old.experts)
-        self.gate_up_proj = GroupedLinear([merge(e.gate_proj, e.up_proj) for e in experts])
+        self.gate_up_proj = GroupedLinear([e.gate_up_proj for e in experts])
         self.down_proj = GroupedLinear([e.down_proj for e in experts])
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Which kernels do the arithmetic. They differ in speed and memory, never in the answer.
 
-A backend is applied to a loaded model from outside, so the model's own file stays as it is.
+The layers stay as they are. A backend gives them its operations, and a cache with its attention.
 """
 
 import os
@@ -17,6 +17,7 @@ from ..common.device import AMPERE, CPU, capability
 from ..engine_config import EngineConfig
 from ..loading.loader import Model
 from ..model.kv_cache import KVCache
+from ..model.llama import Operations
 from ..model.model_config import ModelConfig
 from ..sampling.filters import Filter, keep_top_p
 from .tiled_attention import TiledKVCache
@@ -28,7 +29,7 @@ class Backend:
 
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
-    fuse: Callable[[Model], None] = lambda model: None  # puts faster modules in the model
+    fuse: Callable[[Model], None] = lambda model: None  # installs operations, and packs weights
     keep_top_p: Filter = keep_top_p
     widens_weights: bool = False  # so they can stay in the precision in which they were stored
     warm_up: Callable[[Model, KVCache], None] = lambda model, scratch: None
@@ -55,7 +56,7 @@ def pick_backend(
             cache=TiledKVCache,
         )
     if name == "tiled" or (name == "auto" and device == CPU):
-        return Backend("tiled", cache=TiledKVCache)
+        return Backend("tiled", fuse=Operations().install, cache=TiledKVCache)
     if name == "reference":
         return Backend()
     if name == "flash_attn":
@@ -63,7 +64,7 @@ def pick_backend(
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        backend = gpu_backend(name, device)
+        backend = gpu_backend("triton" if name == "auto" else name, device)
         # A mixture's loop over its experts reads the router's choices back.
         return replace(backend, recordable=False) if model.expert_layers else backend
     if name != "auto":
@@ -73,15 +74,15 @@ def pick_backend(
 
 
 def gpu_backend(name: str, device: torch.device) -> Backend:
-    from .gpu import layers
+    from .gpu.operations import TritonKVCache, TritonOperations, warm_up
 
-    backend = Backend("triton", fuse=layers.fuse, cache=layers.TritonKVCache)
+    backend = Backend(name, fuse=TritonOperations().install, cache=TritonKVCache)
     if device != CPU:  # the interpreter has nothing to compile or to record
-        backend = replace(backend, warm_up=layers.warm_up, recordable=True)
+        backend = replace(backend, warm_up=warm_up, recordable=True)
     if name == "flash_attn":
         from .gpu.flash_attn_adapter import FlashAttnKVCache
 
-        return replace(backend, name=name, cache=FlashAttnKVCache)
+        return replace(backend, cache=FlashAttnKVCache)
     return backend
 
 

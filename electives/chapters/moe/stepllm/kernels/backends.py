@@ -1,6 +1,6 @@
 """Which kernels do the arithmetic. They differ in speed and memory, never in the answer.
 
-A backend is applied to a loaded model from outside, so the model's own file stays as it is.
+The layers stay as they are. A backend gives them its operations, and a cache with its attention.
 """
 
 import os
@@ -17,6 +17,7 @@ from ..common.device import AMPERE, CPU, capability
 from ..engine_config import EngineConfig
 from ..loading.loader import Model
 from ..model.kv_cache import KVCache
+from ..model.llama import Operations
 from ..model.model_config import ModelConfig
 from .tiled_attention import TiledKVCache
 
@@ -27,7 +28,7 @@ class Backend:
 
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
-    fuse: Callable[[Model], None] = lambda model: None  # puts faster modules in the model
+    fuse: Callable[[Model], None] = lambda model: None  # installs the backend's operations
     warm_up: Callable[[Model, KVCache], None] = lambda model, scratch: None
     recordable: bool = False  # in a CUDA graph: it is on a GPU, and never reads a value back
 
@@ -38,7 +39,7 @@ def pick_backend(
     """Kernel compilers are slow to import, so each is imported only once it has been chosen."""
     name = config.attention_backend
     if name == "tiled" or (name == "auto" and device == CPU):
-        return Backend("tiled", cache=TiledKVCache)
+        return Backend("tiled", fuse=Operations().install, cache=TiledKVCache)
     if name == "reference":
         return Backend()
     if name == "flash_attn":
@@ -46,7 +47,7 @@ def pick_backend(
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        backend = gpu_backend(name, device)
+        backend = gpu_backend("triton" if name == "auto" else name, device)
         # A mixture's loop over its experts reads the router's choices back.
         return replace(backend, recordable=False) if model.expert_layers else backend
     if name != "auto":
@@ -56,15 +57,15 @@ def pick_backend(
 
 
 def gpu_backend(name: str, device: torch.device) -> Backend:
-    from .gpu import layers
+    from .gpu.operations import TritonKVCache, TritonOperations, warm_up
 
-    backend = Backend("triton", fuse=layers.fuse, cache=layers.TritonKVCache)
+    backend = Backend(name, fuse=TritonOperations().install, cache=TritonKVCache)
     if device != CPU:  # the interpreter has nothing to compile or to record
-        backend = replace(backend, warm_up=layers.warm_up, recordable=True)
+        backend = replace(backend, warm_up=warm_up, recordable=True)
     if name == "flash_attn":
         from .gpu.flash_attn_adapter import FlashAttnKVCache
 
-        return replace(backend, name=name, cache=FlashAttnKVCache)
+        return replace(backend, cache=FlashAttnKVCache)
     return backend
 
 
