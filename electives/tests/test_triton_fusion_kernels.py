@@ -99,6 +99,12 @@ def test_attention_allows_padding_and_requests_without_tokens(padding, empty):
     assert_near(prefill_attention(q, *pool, batch), exact)
 
 
+def test_attention_allows_empty_requests_before_the_padding():
+    q, pool, batch, exact = padded_case(23, 2)
+    batch.query_starts = indices([0, 40, 41, 41, 63, 64]).to(DEVICE)
+    assert_near(prefill_attention(q, *pool, batch), exact)
+
+
 @pytest.mark.parametrize(
     "model_type, dtype, tolerance",
     [("qwen3", "float32", 1e-4), ("qwen2", "float16", 0.02), ("gpt2", "float16", 0.02)],

@@ -18,7 +18,7 @@ from ..stepllm import LLM, SamplingParams
 from ..stepllm.common.device import pick_dtype
 from ..stepllm.execution.worker import Worker
 from ..stepllm.kernels import backends
-from ..stepllm.model.batch import dummy_batch, indices
+from ..stepllm.model.batch import Batch, indices
 from ..stepllm.model.rope import rotation_at
 from ..stepllm.quantization.rounding import dequantize, quantize
 from ..stepllm.tensor_parallel.group import why_unavailable
@@ -58,6 +58,11 @@ def exact_attention(q, k, v):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
 
+def one_token():
+    zero = indices([0])
+    return Batch(zero, zero, indices([0, 1]), zero, zero, indices([1]), zero.int()[None])
+
+
 def paged_case(spans, heads, kv_heads, head_dim, block_size, dtype):
     """Queries, a shuffled pool with NaN in every unwritten slot, a batch, and the answer."""
     width = max(end for _, end in spans) // block_size + 1
@@ -72,7 +77,7 @@ def paged_case(spans, heads, kv_heads, head_dim, block_size, dtype):
         exact.append(exact_attention(q[starts[i] : starts[i + 1]], *kv))
     positions, lengths = indices([p for s in spans for p in range(*s)]), [e for _, e in spans]
     batch = replace(
-        dummy_batch(),
+        one_token(),
         positions=positions,
         query_starts=indices(starts),
         seq_lens=indices(lengths),
@@ -125,6 +130,12 @@ def test_attention_allows_padding_and_requests_without_tokens(padding, empty):
     assert_near(flash_attention(q, *pool, batch), exact)
 
 
+def test_attention_allows_empty_requests_before_the_padding():
+    q, pool, batch, exact = padded_case(2, 3)
+    batch.query_starts = indices([0, 40, 41, 41, 41, 42, 43]).to(DEVICE)
+    assert_near(flash_attention(q, *pool, batch), exact)
+
+
 def test_scores_too_large_for_exp_do_no_harm():
     q, pool, batch, _ = paged_case([(99, 100)], 1, 1, 64, 16, FULL)
     k, v = pool[:, batch.block_tables[0]].flatten(1, 2)[:, :100]
@@ -138,7 +149,7 @@ def test_a_slot_beyond_32_bits_of_offset_is_written_and_read():
     except RuntimeError:
         pytest.skip("no room for a pool of 4 GiB")
     kv, slots, table = randn(1, 1, 64, dtype=HALF), indices([block * 16]), indices([[block]]).int()
-    batch = replace(dummy_batch(), slots=slots, block_tables=table).to(DEVICE)
+    batch = replace(one_token(), slots=slots, block_tables=table).to(DEVICE)
     fused_kernels.write_kv(kv, kv, pool, pool, batch.slots)
     written, out = pool[block, :1].clone(), flash_attention(kv, pool, pool, batch)
     assert torch.equal(written, kv) and torch.equal(out, kv)

@@ -3,15 +3,17 @@
 import math
 import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ..stepllm import LLM, load_model
 from ..stepllm.kernels.gpu.grid import count_splits, count_tiles
-from ..stepllm.model.batch import dummy_batch
+from ..stepllm.model.batch import build_batch
 from ..stepllm.model.kv_cache import KVCache
 from ..stepllm.model.llama import Operations
+from ..stepllm.scheduling.plan import Chunk
 from .helpers import SEED
 
 
@@ -53,7 +55,8 @@ def test_every_layer_calls_the_operations_that_were_installed_and_the_logits_sta
 
     plain, merged = load_model(), load_model()
     Counted().install(merged)
-    logits = [m(dummy_batch(3), KVCache(m.config, 16, 1, 0)) for m in (plain, merged)]
+    batch = build_batch([Chunk(SimpleNamespace(blocks=[0], token_ids=[7, 8, 9]), 0, [7, 8, 9])], 16)
+    logits = [m(batch, KVCache(m.config, 16, 1, 0)) for m in (plain, merged)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     assert calls == [3] * plain.config.num_layers
     sizes = [sum(p.numel() for p in m.parameters()) for m in (plain, merged)]

@@ -17,7 +17,7 @@ import torch
 from ..stepllm import LLM, SamplingParams
 from ..stepllm.common.device import pick_dtype
 from ..stepllm.kernels import backends
-from ..stepllm.model.batch import dummy_batch, indices
+from ..stepllm.model.batch import Batch, indices
 from ..stepllm.model.rope import rotation_at
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -54,6 +54,11 @@ def exact_attention(q, k, v):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
 
+def one_token():
+    zero = indices([0])
+    return Batch(zero, zero, indices([0, 1]), zero, zero, indices([1]), zero.int()[None])
+
+
 def paged_case(spans, heads, kv_heads, head_dim, block_size, dtype):
     """Queries, a shuffled pool with NaN in every unwritten slot, a batch, and the answer."""
     width = max(end for _, end in spans) // block_size + 1
@@ -68,7 +73,7 @@ def paged_case(spans, heads, kv_heads, head_dim, block_size, dtype):
         exact.append(exact_attention(q[starts[i] : starts[i + 1]], *kv))
     positions, lengths = indices([p for s in spans for p in range(*s)]), [e for _, e in spans]
     batch = replace(
-        dummy_batch(),
+        one_token(),
         positions=positions,
         query_starts=indices(starts),
         seq_lens=indices(lengths),
@@ -134,7 +139,7 @@ def test_a_slot_beyond_32_bits_of_offset_is_written_and_read():
     except RuntimeError:
         pytest.skip("no room for a pool of 4 GiB")
     kv, slots, table = randn(1, 1, 64, dtype=HALF), indices([block * 16]), indices([[block]]).int()
-    batch = replace(dummy_batch(), slots=slots, block_tables=table).to(DEVICE)
+    batch = replace(one_token(), slots=slots, block_tables=table).to(DEVICE)
     fused_kernels.write_kv(kv, kv, pool, pool, batch.slots)
     written, out = pool[block, :1].clone(), flash_attention(kv, pool, pool, batch)
     assert torch.equal(written, kv) and torch.equal(out, kv)

@@ -27,8 +27,6 @@ class Worker:
         self.model = load_model(folder, self.device, self.dtype, config.load_format == "dummy")
         self.backend.fuse(self.model)
         self.cache = self._new_cache(1, 0)  # enough to rehearse with, until we know what fits
-        with self._on_device():
-            self.backend.warm_up(self.model, self.cache)
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton launches on the current GPU, wherever the tensors are."""

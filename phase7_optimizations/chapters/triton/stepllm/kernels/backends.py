@@ -28,7 +28,6 @@ class Backend:
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
     fuse: Callable[[Llama], None] = lambda model: None  # installs the backend's operations
-    warm_up: Callable[[Llama, KVCache], None] = lambda model, scratch: None
 
 
 def pick_backend(
@@ -45,19 +44,17 @@ def pick_backend(
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        return gpu_backend("triton" if name == "auto" else name, device)
+        return gpu_backend("triton" if name == "auto" else name)
     if name != "auto":
         raise ValueError(f"the {name} backend needs {missing}")
     warnings.warn(f"using the slow reference backend: triton needs {missing}", stacklevel=2)
     return Backend()
 
 
-def gpu_backend(name: str, device: torch.device) -> Backend:
-    from .gpu.operations import TritonKVCache, TritonOperations, warm_up
+def gpu_backend(name: str) -> Backend:
+    from .gpu.operations import TritonKVCache, TritonOperations
 
     backend = Backend(name, fuse=TritonOperations().install, cache=TritonKVCache)
-    if device != CPU:  # the interpreter has nothing to compile
-        backend = replace(backend, warm_up=warm_up)
     if name == "flash_attn":
         from .gpu.flash_attn_adapter import FlashAttnKVCache
 
