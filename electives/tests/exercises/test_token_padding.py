@@ -22,7 +22,9 @@ def padded(step, tokens, requests, logit_rows, width):
     target = Batch(*(torch.full(shape, 77) for shape in (*shapes, [requests, width])))
     recorded = dict(vars(target))
     batch = Batch(**{name: indices(values) for name, values in step.items()})
+    addresses = [tensor.data_ptr() for tensor in recorded.values()]
     pad_into(target, batch, SCRATCH, BLOCK_SIZE)
+    assert [tensor.data_ptr() for tensor in recorded.values()] == addresses
     return {name: tensor.tolist() for name, tensor in recorded.items()}
 
 
