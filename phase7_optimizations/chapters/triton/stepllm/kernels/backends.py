@@ -1,6 +1,6 @@
 """Which kernels do the arithmetic. They differ in speed and memory, never in the answer.
 
-A backend is applied to a loaded model from outside, so the model's own file stays as it is.
+The layers stay as they are. A backend gives them its operations, and a cache with its attention.
 """
 
 import os
@@ -16,7 +16,7 @@ import torch
 from ..common.device import AMPERE, CPU, capability
 from ..engine_config import EngineConfig
 from ..model.kv_cache import KVCache
-from ..model.llama import Llama
+from ..model.llama import Llama, Operations
 from ..model.model_config import ModelConfig
 from .tiled_attention import TiledKVCache
 
@@ -27,8 +27,7 @@ class Backend:
 
     name: str = "reference"
     cache: type[KVCache] = KVCache  # its `attend` is the attention kernel
-    fuse: Callable[[Llama], None] = lambda model: None  # puts faster modules in the model
-    warm_up: Callable[[Llama, KVCache], None] = lambda model, scratch: None
+    fuse: Callable[[Llama], None] = lambda model: None  # installs the backend's operations
 
 
 def pick_backend(
@@ -37,7 +36,7 @@ def pick_backend(
     """Kernel compilers are slow to import, so each is imported only once it has been chosen."""
     name = config.attention_backend
     if name == "tiled" or (name == "auto" and device == CPU):
-        return Backend("tiled", cache=TiledKVCache)
+        return Backend("tiled", fuse=Operations().install, cache=TiledKVCache)
     if name == "reference":
         return Backend()
     if name == "flash_attn":
@@ -45,23 +44,21 @@ def pick_backend(
     else:
         needs = triton_needs(device, dtype)
     if not (missing := "; and ".join(needs)):
-        return gpu_backend(name, device)
+        return gpu_backend("triton" if name == "auto" else name)
     if name != "auto":
         raise ValueError(f"the {name} backend needs {missing}")
     warnings.warn(f"using the slow reference backend: triton needs {missing}", stacklevel=2)
     return Backend()
 
 
-def gpu_backend(name: str, device: torch.device) -> Backend:
-    from .gpu import layers
+def gpu_backend(name: str) -> Backend:
+    from .gpu.operations import TritonKVCache, TritonOperations
 
-    backend = Backend("triton", fuse=layers.fuse, cache=layers.TritonKVCache)
-    if device != CPU:  # the interpreter has nothing to compile
-        backend = replace(backend, warm_up=layers.warm_up)
+    backend = Backend(name, fuse=TritonOperations().install, cache=TritonKVCache)
     if name == "flash_attn":
         from .gpu.flash_attn_adapter import FlashAttnKVCache
 
-        return replace(backend, name=name, cache=FlashAttnKVCache)
+        return replace(backend, cache=FlashAttnKVCache)
     return backend
 
 
