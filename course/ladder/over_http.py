@@ -1,6 +1,7 @@
 """The same prompts, sent to a real server."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -25,11 +26,16 @@ def complete(url: str, body: dict[str, Any]) -> list[str]:
 @contextmanager
 def through_a_server(llm: Any) -> Iterator[Answer]:
     """The API returns text, so the token ids are noted as they leave the engine."""
-    step, finished = llm.engine.step, {}
+    step = llm.engine.step
+    deltas: dict[str, list[Any]] = defaultdict(list)
+    finished = {}
 
     def noting_step() -> Any:
         outputs = step()
-        finished.update({tuple(o.prompt_token_ids): o.outputs[0] for o in outputs if o.finished})
+        for output in outputs:
+            deltas[output.request_id] += output.outputs
+            if output.finished:
+                finished[tuple(output.prompt_token_ids)] = deltas.pop(output.request_id)
         return outputs
 
     def answer(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
@@ -40,10 +46,10 @@ def through_a_server(llm: Any) -> Iterator[Answer]:
         # team of OpenMP workers, which competes with the first.
         web.engine_loop.run()
         texts = call.result()
-        outputs = [finished[tuple(prompt)] for prompt in prompts]
-        if texts != [output.text for output in outputs]:
+        answers = [finished[tuple(prompt)] for prompt in prompts]
+        if texts != ["".join(delta.text for delta in answer) for answer in answers]:
             raise ValueError("the server's text is not the engine's")
-        return [output.token_ids for output in outputs]
+        return [[i for delta in answer for i in delta.token_ids] for answer in answers]
 
     llm.engine.step = noting_step
     with ThreadPoolExecutor(1) as caller, WebServer(llm, "127.0.0.1", 0).running() as web:
