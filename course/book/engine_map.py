@@ -6,7 +6,7 @@ from .. import CourseError
 from ..changes import ChangedFile, count_lines
 from ..steps import Step
 
-WAYS_IN = ["llm.py", "cli/", "server/", "bench/", "inputs.py"]
+WAYS_IN = ["llm.py", "cli/", "server/", "protocol/", "bench/", "inputs.py"]
 LOOP = ["engine.py", "pipeline.py"]
 STAGES = {
     "1. Schedule": ["scheduling/", "structured/"],
@@ -16,7 +16,7 @@ STAGES = {
     ],
     "3. Update": ["text/", "outputs.py"],
 }
-SET_UP = ["loading/", "engine_config.py", "sampling_params.py", "common/"]
+SET_UP = ["loading/", "engine_config.py", "server_config.py", "sampling_params.py", "common/"]
 PARTS = [*WAYS_IN, *LOOP, *(part for parts in STAGES.values() for part in parts), *SET_UP]
 NOT_DRAWN = {"__init__.py", "__main__.py", "py.typed", "tiny/", "tiny-draft/"}
 

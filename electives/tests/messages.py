@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 
 from ..stepllm import LLM
+from ..stepllm.protocol.requests import ChatRequest
 from ..stepllm.scheduling.request import Sample
 from ..stepllm.server.admission import Admission
-from ..stepllm.server.protocol import ChatRequest
 from .helpers import SEED, tokenizer
 from .models import copy_of_tiny
 from .schemas import flags

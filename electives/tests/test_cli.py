@@ -108,6 +108,7 @@ def test_flags_that_are_left_out_take_the_models_defaults(words, library, tmp_pa
         ("chat --chat-template-kwargs no", "not a JSON object"),
         ("serve --port 70000", "from 0 to 65535"),
         ("serve --api-key=", "--api-key is empty"),
+        ("serve no/model --max-queue -1", "max_queue must be"),
     ],
 )
 def test_a_mistake_gives_one_line_and_a_failing_status(line, cause):

@@ -8,9 +8,9 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from pydantic import ValidationError
 
 from ..stepllm import LLM
+from ..stepllm.protocol import ApiError
+from ..stepllm.protocol.requests import CompletionRequest
 from ..stepllm.server import background_server
-from ..stepllm.server.errors import ApiError
-from ..stepllm.server.protocol import CompletionRequest
 from .serving import (
     CHAT,
     JSON,

@@ -6,10 +6,10 @@ import pytest
 import tokenizers
 
 from ..stepllm import Tokenizer
+from ..stepllm.protocol import responses
+from ..stepllm.protocol.logprobs import prompt_logprobs, text_offsets
+from ..stepllm.protocol.sse import Delta
 from ..stepllm.scheduling.request import Logprob
-from ..stepllm.server import responses
-from ..stepllm.server.echo import prompt_logprobs, text_offsets
-from ..stepllm.server.job import Delta
 from ..stepllm.text.spelling import Spelling
 from .helpers import TIE, oracle_logits, random_ids, tokenizer
 from .serving import TEXT, http, refusal

@@ -199,6 +199,11 @@ def test_an_origin_that_no_browser_would_send_is_refused(llm):
         create_app(llm, allowed_origins=PAGE)
 
 
+def test_a_record_may_write_a_switch_as_a_number():
+    record = json.dumps({"prompt": "A", "skip_special_tokens": 0})
+    assert stepllm("generate", "--input", "-", *SHORT, stdin=record)[0] == 0
+
+
 def test_the_command_line_has_them_and_resumes_a_job_that_used_them(tmp_path):
     (dot,) = tokenizer().encode(".")
     bias = json.dumps({dot: 100, 5: -1, 100: -1})

@@ -7,9 +7,11 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import openai
 import pytest
@@ -219,6 +221,25 @@ def test_generate_takes_a_format_from_a_flag_a_file_or_a_record(tmp_path):
     lines = generate("--input", "-", "--json", "--regex", "1", stdin=stdin).splitlines()
     assert [json.loads(line)["outputs"][0]["text"] for line in lines] == ["1", "2", "3"]
     assert_refused(stepllm("generate", "--prompt", "A", "--regex", "("), "unclosed group")
+
+
+def test_no_command_but_serve_loads_the_web_stack_whatever_a_record_holds(tmp_path):
+    record = {"prompt": "A", "id": 7, "best_of": 1, "response_format": as_response_format({})}
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(record), encoding="utf-8")
+    lines = [
+        ["generate", "--input", str(tmp_path / "prompts.jsonl"), "--max-tokens", "2"],
+        ["chat", "--max-tokens", "2"],
+        ["bench", "--workload", "single", "--output-len", "2"],
+    ]
+    code = f"""
+import sys
+from stepllm.cli import main
+statuses = [main([*line, "--attention-backend", "reference"]) for line in {lines}]
+print(statuses, {{"fastapi", "starlette", "uvicorn", "prometheus_client"}} & set(sys.modules))
+"""
+    folder = Path(__file__).parents[1]
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=folder, input=b"Hi")
+    assert printed.splitlines()[-1] == b"[0, 0, 0] set()"
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,10 @@ from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 
 from ..stepllm import LLM, TINY, SamplingParams
-from ..stepllm.server import background_server, fields, guard, responses, run
+from ..stepllm.protocol import fields, responses
+from ..stepllm.protocol.requests import ChatRequest
+from ..stepllm.server import background_server, guard, run
 from ..stepllm.server.engine_loop import EngineLoop
-from ..stepllm.server.protocol import ChatRequest
 from .models import copy_of_tiny, edit_json
 from .serving import (
     CHAT,

@@ -8,10 +8,9 @@ import tokenizers
 
 from ..stepllm import TINY, Logprob, SamplingParams, Tokenizer
 from ..stepllm.outputs import delta_of
+from ..stepllm.protocol.logprobs import Offset, completion_logprobs
+from ..stepllm.protocol.sse import Delta, chat_chunk
 from ..stepllm.scheduling.request import Sample
-from ..stepllm.server.job import Delta
-from ..stepllm.server.logprobs import Offset, completion_logprobs
-from ..stepllm.server.sse import chat_chunk
 from ..stepllm.text.spelling import Spelling
 from .helpers import make_request
 from .models import piece_tokenizer

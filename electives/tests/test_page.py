@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 
 from ..stepllm import SamplingParams
 from ..stepllm.server import background_server, create_app
-from ..stepllm.server.page.frames import MAX_FINDABLE_SHOWN, live_frame
+from ..stepllm.server.page import MAX_FINDABLE_SHOWN, live_frame
 from .browser import browser, in_view, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
 from .models import copy_of_tiny

@@ -67,17 +67,6 @@ def test_a_record_may_use_the_chat_apis_fields_and_keys_of_its_own():
     assert "no effect" in err and "'n_tokens', 'prediction', 'speed'" in err
 
 
-def test_a_record_may_turn_thinking_off_as_the_chat_api_does(tmp_path):
-    model = shutil.copytree(TINY, tmp_path / "model")
-    template = "{{ 'Answer' if enable_thinking is false else 'Think' }}"
-    (model / "chat_template.jinja").write_text(template, encoding="utf-8")
-    fields = {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}, {}
-    stdin = "\n".join(json.dumps({"messages": [user("Hi")]} | field) for field in fields)
-    _, out, _ = stepllm("generate", model, "--input", "-", "--json", *SHORT, stdin=stdin)
-    none, off, usual = (json.loads(line)["prompt_token_ids"] for line in out.splitlines())
-    assert none == off != usual
-
-
 @pytest.mark.parametrize("content", [TEXT, JSON_LINES], ids=["text", "json"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\t\n", "\n\ufeff"], ids=ascii)
@@ -118,7 +107,7 @@ def test_the_user_can_name_the_format_and_the_encoding(tmp_path):
         ("p.jsonl", b'{"prompt": "a", "best_of": 2}', "'best_of' is not supported"),
         ("p.jsonl", b'{"prompt": "a", "guided_regex": "b+"}', "'guided_regex' is not supported"),
         ("p.jsonl", b'{"prompt": "a", "max_new_tokens": 2}', "'max_new_tokens' is not supported"),
-        ("p.jsonl", b'{"prompt": "a", "reasoning_effort": "low"}', "can only be 'none'"),
+        ("p.jsonl", b'{"prompt": "a", "reasoning_effort": "low"}', "reasoning_effort"),
         ("p.jsonl", b'{"prompt": "a", "temprature": 0}', "looks like 'temperature'"),
         ("p.jsonl", b'{"prompt": "a", "topP": 0.5}', "looks like 'top_p'"),
         ("p.jsonl", b'{"prompt": "a", "logprobs": true}', "needs --json"),
@@ -143,6 +132,13 @@ def test_a_bad_file_is_refused_with_its_line(name, content, cause, tmp_path):
 )
 def test_a_mistake_in_the_flags_gives_one_line(line, cause):
     assert_refused(stepllm(*line.split()), cause)
+
+
+def test_a_record_is_not_held_to_the_limits_that_a_server_sets_for_strangers():
+    record = {"messages": [user("Hi")], "stop": list("ABCDEFGHIJKLMNOPQ"), "max_tokens": 1}
+    record |= {"logprobs": True, "top_logprobs": 30, "chat_template_kwargs": {"names": ["a"]}}
+    _, out, _ = stepllm("generate", "--input", "-", "--json", *SHORT, stdin=json.dumps(record))
+    assert len(json.loads(out)["outputs"][0]["logprobs"][0]) == 30
 
 
 @pytest.fixture

@@ -1,16 +1,17 @@
 """A model's thoughts come back in a field of their own, and what was asked applies after them."""
 
 import json
+import shutil
 
 import pytest
 
-from ..stepllm import LLM, SamplingParams, StructuredOutputsParams
+from ..stepllm import LLM, TINY, SamplingParams, StructuredOutputsParams
+from ..stepllm.protocol.requests import ChatRequest
 from ..stepllm.server import background_server
 from ..stepllm.server.admission import Admission
-from ..stepllm.server.protocol import ChatRequest
 from ..stepllm.text.chat import ChatTemplate
 from ..stepllm.text.thoughts import ThoughtSplitter
-from .commands import assert_refused, stepllm
+from .commands import SHORT, assert_refused, stepllm
 from .messages import fed, lets_finish, model_with, saying, splittings
 from .models import SMOLLM3, from_hub, slow
 from .schemas import flags
@@ -155,13 +156,27 @@ def test_no_effort_turns_thinking_off_with_or_without_a_switch(tmp_path, templat
     assert ChatTemplate(tmp_path, {}).render(messages, {"reasoning_effort": "none"}) == prompt
 
 
+def test_a_record_may_turn_thinking_off_as_the_chat_api_does(tmp_path):
+    model = shutil.copytree(TINY, tmp_path / "model")
+    template = "{{ 'Answer' if enable_thinking is false else 'Think' }}"
+    (model / "chat_template.jinja").write_text(template, encoding="utf-8")
+    fields = {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}, {}
+    stdin = "\n".join(json.dumps({"messages": PANDA} | field) for field in fields)
+    _, out, _ = stepllm("generate", model, "--input", "-", "--json", *SHORT, stdin=stdin)
+    none, off, usual = (json.loads(line)["prompt_token_ids"] for line in out.splitlines())
+    assert none == off != usual
+
+
 def test_any_other_effort_is_refused(url):
     with http(url) as web:
         assert web.post(CHAT, json=VALID[CHAT] | {"reasoning_effort": "none"}).status_code == 200
         error = refusal(web.post(CHAT, json=VALID[CHAT] | {"reasoning_effort": "low"}))
     assert error.param == "reasoning_effort"
     record = json.dumps({"messages": PANDA, "reasoning_effort": "low"})
-    assert_refused(stepllm("generate", "--input", "-", stdin=record), "reasoning_effort")
+    assert_refused(
+        stepllm("generate", "--input", "-", stdin=record),
+        "reasoning_effort: Input should be 'none'",
+    )
 
 
 @slow

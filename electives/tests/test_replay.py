@@ -14,8 +14,7 @@ from ..stepllm.server import background_server
 from ..stepllm.server.engine_loop import EngineLoop
 from ..stepllm.server.job import Job
 from ..stepllm.server.metrics import with_shared_blocks
-from ..stepllm.server.page import recorder, tallies
-from ..stepllm.server.page.frames import live_frame
+from ..stepllm.server.page import live_frame, recorder
 from ..stepllm.server.page.recorder import Recorder, play_back
 from .browser import browser, in_view, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
@@ -147,7 +146,7 @@ def test_a_streamed_token_runs_the_same_lines_and_copies_no_more_of_a_long_answe
 
 
 def test_only_the_latest_answers_keep_their_tallies(monkeypatch):
-    monkeypatch.setattr(tallies, "MAX_ENDED", 2)
+    monkeypatch.setattr(recorder, "MAX_ENDED", 2)
     recording = Recorder(scripted_llm(block_size=2).engine)
     for name in "abcd":
         arrive(recording, name, [1, 2, 3], exactly(1))

@@ -10,9 +10,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 from ..stepllm import LLM, TINY, SamplingParams
+from ..stepllm.protocol import ApiError
 from ..stepllm.server import background_server, create_app, run
 from ..stepllm.server.engine_loop import EngineLoop
-from ..stepllm.server.errors import ApiError
 from .serving import (
     LONG,
     PANDA,
@@ -182,6 +182,21 @@ def test_the_model_is_listed(client):
 def test_a_prompt_that_the_engine_cannot_take_is_a_400(plain, prompt, words):
     error = refusal(plain.post(TEXT, json={"prompt": prompt}))
     assert error.param == "prompt" and words in error.message
+
+
+@pytest.mark.parametrize(
+    "field", [{"top_p": 7}, {"n": 0}, {"seed": 2**64}, {"stop": [""]}, {"stop_token_ids": [-1]}]
+)
+def test_a_value_that_sampling_params_refuses_is_a_400_in_its_words(plain, field):
+    with pytest.raises(ValueError) as caught:
+        SamplingParams(**field)
+    error = refusal(plain.post(TEXT, json={"prompt": "A", "model": "not looked at"} | field))
+    assert [error.param] == list(field) and str(caught.value) in error.message
+
+
+@pytest.mark.parametrize("field", [{"top_k": "5"}, {"top_p": True}, {"ignore_eos": 1}])
+def test_a_value_of_another_type_is_not_converted(plain, field):
+    assert [refusal(plain.post(TEXT, json={"prompt": "A"} | field)).param] == list(field)
 
 
 def test_an_unknown_field_is_refused_and_not_ignored(plain):

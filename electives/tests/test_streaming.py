@@ -9,9 +9,9 @@ from openai.types.chat import ChatCompletionChunk
 
 from ..stepllm import LLM, SamplingParams
 from ..stepllm.outputs import CompletionOutput, delta_of
+from ..stepllm.protocol.sse import Delta, chat_chunk
 from ..stepllm.server import background_server
-from ..stepllm.server.job import Delta, Job
-from ..stepllm.server.sse import chat_chunk
+from ..stepllm.server.job import Job
 from .helpers import PROMPTS, append, exactly, make_llm, make_request, tokenizer
 from .serving import (
     GREEDY,

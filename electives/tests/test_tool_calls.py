@@ -10,10 +10,10 @@ import pytest
 from pydantic import BaseModel
 
 from ..stepllm import LLM
+from ..stepllm.protocol import ApiError
+from ..stepllm.protocol.responses import MessageReader
+from ..stepllm.protocol.sse import Delta
 from ..stepllm.server import background_server
-from ..stepllm.server.errors import ApiError
-from ..stepllm.server.job import Delta
-from ..stepllm.server.message import MessageReader
 from ..stepllm.text.chat import ChatTemplate
 from ..stepllm.text.markup import Markup, MarkupDetokenizer
 from ..stepllm.text.tool_calls import Block, Call, CallSplitter

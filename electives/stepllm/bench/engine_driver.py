@@ -34,11 +34,7 @@ class EngineDriver:
         if self.engine.has_unfinished_requests():
             raise ValueError("the engine has unfinished requests, which would be measured too")
         longest = max(len(job.prompt_token_ids) + job.max_tokens for job in jobs)
-        limits = {
-            "max_model_len": self.engine.max_model_len,
-            "max_kv_tokens": self.engine.scheduler.kv.capacity,
-        }
-        for name, limit in limits.items():
+        for name, limit in self.engine.inputs.limits.items():
             if longest > limit:
                 raise ValueError(f"the longest request has {longest} tokens: {name} is {limit}")
 

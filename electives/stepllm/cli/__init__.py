@@ -4,7 +4,7 @@ The engine refuses bad input with a `ValueError` that names the cause. Here that
 standard error and a non-zero exit.
 
 May import: common, text, engine_config, sampling_params, scheduling, outputs, model, loading, llm,
-bench, server.
+bench, protocol, server, server_config.
 """
 
 import argparse

@@ -8,14 +8,16 @@ import argparse
 import sys
 from contextlib import suppress
 
+from ..sampling_params import SamplingParams
 from ..text.chat import Message
-from .options import add_sampling_flags, json_object, open_llm, sampling_params
+from .options import add_flags, json_object, open_llm, sampling_params
 from .terminal import note, stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_template_flags(parser)
-    add_sampling_flags(parser, max_tokens=None, skip=["n", "logprobs", "prompt_logprobs"])
+    skip = ["n", "logprobs", "prompt_logprobs", "structured_outputs"]
+    add_flags(parser, "sampling", SamplingParams, skip, {"max_tokens": None})
 
 
 def add_template_flags(parser: argparse.ArgumentParser) -> None:

@@ -16,23 +16,19 @@ from ..llm import LLM
 from ..loading.checkpoint import weight_files
 from ..loading.hub import find_model
 from ..outputs import RequestOutput
-from ..sampling_params import SamplingParams
+from ..sampling_params import SamplingParams, StructuredOutputsParams
 from ..scheduling.request import Request
 from .answer_file import AnswerFile, claim
 from .chat import add_template_flags, opening
-from .formats import add_format_flags, format_of
-from .options import add_sampling_flags, flag, open_llm, sampling_params
-from .prompt_file import Entry, read_prompts
-from .record import HONOURED, sampling_fields, template_options
+from .options import add_flags, flag, open_llm, sampling_params
+from .prompt_file import Entry, read_prompts, read_text
 from .terminal import note, show, stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
-    source.add_argument(
-        "--input", metavar="FILE", help="one prompt per line, or JSON Lines; - is standard input"
-    )
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--prompt", action="append", metavar="TEXT", help="may be repeated")
+    add("--input", metavar="FILE", help="one prompt per line, or JSON Lines; - is standard input")
     add = parser.add_argument
     add("--input-format", choices=["auto", "text", "json"], default="auto", help="(default: auto)")
     add("--encoding", metavar="NAME", help="of the input, if it is not UTF-8 or UTF-16")
@@ -40,11 +36,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="FILE", help="save them as JSON Lines; run again to resume")
     add("--chat", action="store_true", help="answer each prompt as a user's message")
     add_template_flags(parser)
-    add_sampling_flags(parser, max_tokens=256)
-    add_format_flags(parser)
+    add_flags(parser, "sampling", SamplingParams, ["structured_outputs"], {"max_tokens": 256})
+
+    add = parser.add_argument_group("format").add_mutually_exclusive_group().add_argument
+    add("--json-schema", metavar="SCHEMA", help="answer in JSON that fits: a file, or the JSON")
+    add("--regex", metavar="PATTERN", help="the whole answer matches it")
+    add("--choice", action="append", metavar="TEXT", help="answer with one of these; repeat it")
+    add("--grammar", metavar="FILE", help="the answer follows it: Lark's notation, or GBNF")
+
+
+def format_of(args: argparse.Namespace) -> StructuredOutputsParams | None:
+    schema = args.json_schema
+    if schema is not None and not schema.lstrip().startswith("{"):
+        schema = read_text(schema)
+    grammar = None if args.grammar is None else read_text(args.grammar)
+    fields = {"json": schema, "regex": args.regex, "choice": args.choice, "grammar": grammar}
+    given = any(value is not None for value in fields.values())
+    return StructuredOutputsParams(**fields) if given else None
 
 
 def run(args: argparse.Namespace) -> None:
+    from .record import HONOURED  # loads pydantic, which `chat` and `bench` do without
+
     args.structured_outputs = format_of(args)
     check_logprobs(sampling_params(args), args)  # a wrong flag should not wait for the model
     if args.input is None:
@@ -76,10 +89,13 @@ def to_request(
     llm: LLM, request_id: str, entry: Entry, params: SamplingParams, args: argparse.Namespace
 ) -> Request:
     """Check one entry. Its own fields win over the flags."""
+    from .record import read_record
+
     prompt, messages = entry.record.get("prompt"), entry.record.get("messages")
     try:
-        params = check_logprobs(replace(params, **sampling_fields(entry.record)), args)
-        options = (args.chat_template_kwargs or {}) | template_options(entry.record)
+        fields, variables = read_record(entry.record)
+        params = check_logprobs(replace(params, **fields), args)
+        options = (args.chat_template_kwargs or {}) | variables
         if messages is None and (args.chat or args.system is not None):
             messages = [{"role": "user", "content": prompt}]
         if messages is not None:

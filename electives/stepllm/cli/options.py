@@ -31,20 +31,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "engine", EngineConfig, skip=["model"])
 
 
-def add_sampling_flags(
-    parser: argparse.ArgumentParser, max_tokens: int | None, skip: Collection[str] = ()
-) -> None:
-    by_hand = "logit_bias", "structured_outputs"
-    add_flags(parser, "sampling", SamplingParams, [*skip, *by_hand], {"max_tokens": max_tokens})
-    parser.add_argument(
-        "--logit-bias",
-        type=json_object,
-        default=argparse.SUPPRESS,
-        metavar="JSON",
-        help="""what to add to the logits of some token ids, such as '{"42": -100}'""",
-    )
-
-
 def json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
@@ -89,6 +75,8 @@ def how_to_parse(hint: Any) -> dict[str, Any]:
     kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
     if bool in kinds:
         return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kinds[0]) is Mapping:
+        return {"type": json_object, "metavar": "JSON"}
     items = [get_args(kind)[0] for kind in kinds if get_origin(kind) is Sequence]
     kind = items[0] if items else kinds[0]
     metavar = {int: "N", float: "X"}.get(kind, "TEXT")

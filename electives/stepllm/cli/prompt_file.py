@@ -42,15 +42,12 @@ def read_prompts(name: str, form: str = "auto", encoding: str | None = None) -> 
 
 
 def read_text(name: str, encoding: str | None = None) -> str:
+    """Text with plain newlines. Unicode's encodings can be told apart; older ones cannot."""
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {name}: {error.strerror}") from None
-    return decode(data, "standard input" if name == "-" else name, encoding)
-
-
-def decode(data: bytes, name: str, encoding: str | None) -> str:
-    """Text with plain newlines. Unicode's encodings can be told apart; older ones cannot."""
+    name = "standard input" if name == "-" else name
     encoding = encoding or json.detect_encoding(data)  # by byte order mark, or by zero bytes
     try:
         text = data.decode(encoding)

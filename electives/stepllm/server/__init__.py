@@ -5,7 +5,8 @@
 
 Importing this package loads the web stack, which `import stepllm` does not.
 
-May import: common, text, sampling_params, structured, scheduling, outputs, engine, llm.
+May import: common, text, sampling_params, structured, scheduling, outputs, engine, llm, protocol,
+server_config.
 """
 
 from .app import create_app

@@ -45,20 +45,13 @@ class Metrics(Collector):
         )
         for outcome in "finished", "aborted", "failed":
             self.requests.labels(outcome)  # so that each is reported from the start, as 0
-        self._first = self._histogram("time_to_first_token", "From arrival to the first token")
-        self._gap = self._histogram("inter_token_latency", "Between steps that gave tokens")
-        self._total = self._histogram("e2e_request_latency", "From arrival to the last token")
+        self.ttft = self._histogram("time_to_first_token", "From arrival to the first token")
+        self.itl = self._histogram("inter_token_latency", "Between steps that gave tokens")
+        self.total = self._histogram("e2e_request_latency", "From arrival to the last token")
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         name = f"stepllm_{name}_seconds"
         return Histogram(name, meaning, buckets=SECONDS, registry=self.registry)
-
-    def observe_token(self, seconds: float, first: bool) -> None:
-        (self._first if first else self._gap).observe(seconds)
-
-    def observe_end(self, seconds: float) -> None:
-        self._total.observe(seconds)
-        self.requests.labels("finished").inc()
 
     def collect(self) -> Iterator[Metric]:
         """The engine counts for itself. Single numbers are safe to read in the middle of a step."""

@@ -14,10 +14,10 @@ import uvicorn
 
 from ..common.checks import check_int
 from ..llm import LLM
-from .app import ServerConfig, build_app
+from ..server_config import ServerConfig
+from .app import build_app
 from .engine_loop import EngineLoop
-from .guard import ACCEPT_AT_ONCE, Connection
-from .hosts import LOOPBACK
+from .guard import ACCEPT_AT_ONCE, LOOPBACK, Connection
 
 GRACE_SECONDS = 5  # at shutdown, for clients to collect answers that are complete
 BACKLOG = 2048

@@ -2,9 +2,10 @@
 
 from ..common.checks import check_int
 from ..engine import Engine
+from ..protocol.requests import DetokenizeRequest, TemplateFields, TokenizeRequest
+from ..protocol.sse import Json
+from ..protocol.tools import ToolFields
 from .admission import refusing, render
-from .protocol import DetokenizeRequest, TemplateFields, TokenizeRequest
-from .sse import Json
 
 
 def tokenize(engine: Engine, body: TokenizeRequest) -> Json:
@@ -12,8 +13,8 @@ def tokenize(engine: Engine, body: TokenizeRequest) -> Json:
     with refusing(body, "messages" if body.messages else "prompt"):
         if (body.prompt is None) == (body.messages is None):
             raise ValueError("give either prompt or messages")
-        for name in TemplateFields.model_fields if body.messages is None else ():
-            if name in body.model_fields_set and getattr(body, name):
+        for name in TemplateFields.model_fields | ToolFields.model_fields:
+            if body.messages is None and name in body.model_fields_set and getattr(body, name):
                 raise ValueError(f"{name} needs messages")
         text = render(engine.chat_template, body) if body.prompt is None else body.prompt
         special = not body.messages if body.add_special_tokens is None else body.add_special_tokens

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ...stepllm.server.errors import ApiError
+from ...stepllm.protocol import ApiError
 from ...stepllm.server.guard import Guard
 
 

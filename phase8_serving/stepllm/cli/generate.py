@@ -2,9 +2,7 @@
 
 import argparse
 
-from ..llm import LLM
 from ..sampling_params import SamplingParams
-from ..scheduling.request import Request
 from .chat import add_template_flags, opening
 from .options import add_flags, open_llm, sampling_params
 from .terminal import stream
@@ -21,16 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampling_params(args)  # a wrong flag should not wait for the model
-    with open_llm(args) as llm:
-        params = sampling_params(args, llm)
-        stream(llm, to_request(llm, params, args))
-
-
-def to_request(llm: LLM, params: SamplingParams, args: argparse.Namespace) -> Request:
     prompt, options = args.prompt, args.chat_template_kwargs
-    if args.chat or args.system is not None:
-        messages = [{"role": "user", "content": prompt}]
-        prompt = llm.encode_chat([*opening(args), *messages], options)
-    elif options:
-        raise ValueError("--chat-template-kwargs needs --chat")
-    return llm.engine.new_request("generate", prompt, params)
+    with open_llm(args) as llm:
+        if args.chat or args.system is not None:
+            prompt = llm.encode_chat([*opening(args), {"role": "user", "content": prompt}], options)
+        elif options:
+            raise ValueError("--chat-template-kwargs needs --chat")
+        stream(llm, llm.engine.new_request("generate", prompt, sampling_params(args, llm)))

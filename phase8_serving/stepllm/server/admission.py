@@ -2,19 +2,17 @@
 
 from dataclasses import replace
 
-from ..inputs import Prompt
 from ..llm import LLM
-from ..sampling_params import SamplingParams
+from ..protocol import ApiError
+from ..protocol.requests import Body, ChatRequest
 from ..scheduling.request import Request
-from .errors import ApiError
-from .protocol import Body, ChatRequest, Sampling
 
 
 class Admission:
     """This runs on a spare thread, and touches nothing that the engine's thread changes."""
 
     def __init__(self, llm: LLM) -> None:
-        self.engine = llm.engine
+        self.llm, self.engine = llm, llm.engine
         self.defaults = llm.get_default_sampling_params()
         self.context = min(self.engine.max_model_len, self.engine.scheduler.kv.capacity)
 
@@ -22,28 +20,18 @@ class Admission:
         """One request for each prompt. One bad prompt refuses them all."""
         field = "messages" if isinstance(body, ChatRequest) else "prompt"
         try:
-            params = self._params(body)
-            prompts = [self._render(body)] if isinstance(body, ChatRequest) else body.prompts
-            token_ids = [self._encode(prompt, field) for prompt in prompts]
+            fields = body.sampling_fields()
+            if isinstance(body, ChatRequest):
+                fields.setdefault("max_tokens", None)  # a chat has no limit
+            params = replace(self.defaults, **fields)
+            prompts = [self._encode(body)] if isinstance(body, ChatRequest) else body.prompts
             return [
-                self.engine.new_request(f"{reply_id}/{place}", ids, params)
-                for place, ids in enumerate(token_ids)
+                self.engine.new_request(f"{reply_id}/{place}", prompt, params)
+                for place, prompt in enumerate(prompts)
             ]
         except ValueError as error:
             raise ApiError(400, str(error), field) from None
 
-    def _params(self, body: Body) -> SamplingParams:
-        fields = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        if isinstance(body, ChatRequest):
-            fields["max_tokens"] = body.max_completion_tokens or body.max_tokens  # None: no limit
-        return replace(self.defaults, **fields)
-
-    def _render(self, body: ChatRequest) -> str:
+    def _encode(self, body: ChatRequest) -> list[int]:
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        return self.engine.chat_template.render(messages, body.chat_template_kwargs)
-
-    def _encode(self, prompt: Prompt, field: str) -> Prompt:
-        if isinstance(prompt, str):
-            # A chat template writes its own BOS.
-            prompt = self.engine.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
-        return prompt
+        return self.llm.encode_chat(messages, body.chat_template_kwargs)

@@ -15,8 +15,8 @@ from queue import Empty, SimpleQueue
 
 from ..engine import Engine
 from ..outputs import RequestOutput
+from ..protocol import ApiError
 from ..scheduling.request import Request
-from .errors import ApiError
 from .job import Job
 
 IDLE_SECONDS = 0.25
@@ -45,7 +45,6 @@ class EngineLoop:
 
     def submit(self, job: Job, requests: list[Request]) -> None:
         job.request_ids = [request.request_id for request in requests]
-        job.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._inbox.put(lambda: self._enqueue(job, requests))
 
     def start(self) -> threading.Thread:
@@ -101,9 +100,8 @@ class EngineLoop:
             job, first_answer = self._owners[output.request_id]
             if output.error:  # the reader then leaves its `with` block, which aborts the job
                 self._wake({job}, ApiError(500, output.error))
-            if output.finished:  # before the last delta, after which the reader adds up the usage
+            if output.finished:
                 del self._owners[output.request_id]
-                job.cached_tokens += output.num_cached_tokens
             for index, new in enumerate(output.outputs, first_answer):
                 if new.token_ids:
                     job.post(index, new)

@@ -1,28 +1,17 @@
-"""A refusal leaves in OpenAI's shape. Its SDK retries a 5xx, so bad input is never one."""
+"""Every failure becomes a response in OpenAI's shape."""
 
 import json
-from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from ..protocol import ApiError
 
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": kind}
-        return {"error": error | {"param": self.param, "code": self.code}}
-
-    def response(self) -> Response:
-        # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
-        return Response(json.dumps(self.body()), self.status, media_type="application/json")
+def response_to(error: ApiError) -> Response:
+    # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
+    return Response(json.dumps(error.body()), error.status, media_type="application/json")
 
 
 async def handle(request: Request, error: Exception) -> Response:
@@ -34,7 +23,7 @@ async def handle(request: Request, error: Exception) -> Response:
         refusal = ApiError(error.status_code, error.detail)
     else:
         refusal = ApiError(500, "the server has failed: see its log")
-    return refusal.response()
+    return response_to(refusal)
 
 
 def explain(error: RequestValidationError) -> ApiError:

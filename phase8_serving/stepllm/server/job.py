@@ -6,22 +6,10 @@ The engine never waits for a reader. A slow one finds more in the box, and at wo
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from ..outputs import CompletionOutput
-from ..scheduling.request import FinishReason
-from .errors import ApiError
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What one answer gained in one step."""
-
-    index: int  # of the answer: the first prompt's n samples, then the second's, and so on
-    text: str  # empty while a character or a possible stop string is held back
-    token_ids: list[int]
-    finish_reason: FinishReason | None = None
-    first: bool = False
+from ..protocol import ApiError
+from ..protocol.sse import Delta
 
 
 class Job:
@@ -29,8 +17,6 @@ class Job:
         self.stream = stream
         self.lengths = [0] * num_answers  # in tokens, so far
         self.request_ids: list[str] = []
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
         self.mailbox: deque[Delta] = deque()  # append and popleft are safe across threads
         self._error: ApiError | None = None
         self._news = asyncio.Event()

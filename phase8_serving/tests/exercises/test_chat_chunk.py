@@ -2,8 +2,7 @@
 
 import json
 
-from ...stepllm.server.job import Delta
-from ...stepllm.server.sse import chat_chunk, event
+from ...stepllm.protocol.sse import Delta, chat_chunk, event
 from ..helpers import SEED
 
 

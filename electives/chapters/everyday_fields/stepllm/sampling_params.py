@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from .common.checks import check_choice, check_int, check_number, check_text
 
+Bias = Mapping[int, float]  # by token id
+
 
 @dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
@@ -29,14 +31,13 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None  # end at any of these, as at end-of-sequence
     prompt_logprobs: int | None = None  # score each prompt token, with this many of the likeliest
     min_tokens: int = 0  # no stop string, stop token or end-of-sequence among the first so many
-    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)  # added, by token id
+    logit_bias: Bias | None = field(default=None, hash=False)  # added to logits, as in {"42": -100}
     skip_special_tokens: bool = True  # leave tokens such as <|im_start|> out of the text
     include_stop_str_in_output: bool = False  # the text ends after what stopped it
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_int("max_tokens", self.max_tokens, 1)
-        check_choice("ignore_eos", self.ignore_eos, True, False)
         check_number("temperature", self.temperature, 0, 1e6)
         check_int("top_k", self.top_k, -1)
         check_number("top_p", self.top_p, 0, 1)
@@ -48,10 +49,9 @@ class SamplingParams:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if self.seed == -1:  # how many clients say that they want none
             self.seed = None
-        if self.logprobs is not None:
-            check_int("logprobs", self.logprobs, 0)
-        if self.prompt_logprobs is not None:
-            check_int("prompt_logprobs", self.prompt_logprobs, 0)
+        for name in "logprobs", "prompt_logprobs":
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 0)
         check_int("n", self.n, 1, 1024)
         for name in "stop", "stop_token_ids":  # kept as tuples, which the caller cannot change
             setattr(self, name, as_tuple(getattr(self, name)))
@@ -62,8 +62,9 @@ class SamplingParams:
             check_int("a stop token id", token_id, 0)
         check_int("min_tokens", self.min_tokens, 0, self.max_tokens or math.inf)
         self.logit_bias = None if self.logit_bias is None else checked_bias(self.logit_bias)
-        for name in "skip_special_tokens", "include_stop_str_in_output":
+        for name in "ignore_eos", "skip_special_tokens", "include_stop_str_in_output":
             check_choice(name, getattr(self, name), True, False)
+        self.skip_special_tokens = bool(self.skip_special_tokens)  # the tokenizer takes no 0 or 1
 
     def checked_copy(self) -> Self:
         """By way of `__init__`, which also refuses a field that was assigned under a wrong name."""

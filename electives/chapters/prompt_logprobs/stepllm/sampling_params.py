@@ -39,10 +39,9 @@ class SamplingParams:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if self.seed == -1:  # how many clients say that they want none
             object.__setattr__(self, "seed", None)
-        if self.logprobs is not None:
-            check_int("logprobs", self.logprobs, 0)
-        if self.prompt_logprobs is not None:
-            check_int("prompt_logprobs", self.prompt_logprobs, 0)
+        for name in "logprobs", "prompt_logprobs":
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 0)
         check_int("n", self.n, 1, 1024)
         for name in "stop", "stop_token_ids":  # kept as tuples, which the caller cannot change
             object.__setattr__(self, name, as_tuple(getattr(self, name)))

@@ -2,11 +2,18 @@
 
 import re
 from pathlib import Path
+from typing import Any
+
+from ...engine import Engine
+from ..metrics import snapshot
 
 PAGE_POLICY = (  # the page loads nothing, and talks to this server only
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; frame-ancestors 'none'"
 )
+MAX_FINDABLE_SHOWN = 96
+
+Frame = dict[str, Any]
 
 
 def read_page() -> str:
@@ -17,3 +24,14 @@ def read_page() -> str:
 
     script = re.compile(r'<script src="(.+?)">')
     return script.sub(lambda tag: f"<script>\n{read(tag[1])}", read("page.html"))
+
+
+def live_frame(engine: Engine) -> Frame:
+    """The engine's books between two steps, as plain JSON, with no text or token ids."""
+    pool = engine.scheduler.kv.pool
+    return snapshot(engine) | {
+        "step": engine.stats.forward_calls,
+        "waiting_for": engine.scheduler.waiting_for(),
+        "findable_blocks": pool.findable(MAX_FINDABLE_SHOWN),
+        "num_findable": pool.num_findable,
+    }

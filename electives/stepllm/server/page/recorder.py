@@ -9,14 +9,15 @@ from collections import deque
 from typing import Any
 
 from ...engine import Engine
+from ...protocol.sse import Json
 from ...scheduling.plan import Chunk
 from ...scheduling.request import Request
 from ...scheduling.stats import StepTrace
 from ..metrics import identify, with_shared_blocks
-from .frames import Frame, live_frame
-from .tallies import Tallies
+from . import Frame, live_frame
 
 MAX_BYTES = 16 * 2**20
+MAX_ENDED = 256
 
 
 class Tape:
@@ -37,6 +38,31 @@ class Tape:
             self.dropped += 1
 
 
+class Tallies:
+    """What has befallen each answer, added up, for a page that looks too seldom to see it happen.
+
+    Of the unfinished answers and the latest to end. One with nothing to tell has none.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, int], Json] = {}
+        self._ended: deque[Json] = deque(maxlen=MAX_ENDED)
+
+    def count(self, event: Json) -> None:
+        key = event["id"], event["index"]
+        preempted, cached = event["kind"] == "preempted", event.get("cached_tokens", 0)
+        if preempted or cached:
+            blank = {"id": key[0], "index": key[1], "preemptions": 0, "cached_tokens": 0}
+            tally = self._open.setdefault(key, blank)
+            tally["preemptions"] += preempted
+            tally["cached_tokens"] += cached
+        elif event["kind"] == "ended" and key in self._open:
+            self._ended.append(self._open.pop(key))
+
+    def copy(self) -> list[Json]:
+        return [dict(tally) for tally in (*self._ended, *self._open.values())]
+
+
 class Recorder:
     """On the engine's thread only."""
 
@@ -44,7 +70,7 @@ class Recorder:
         self.engine = engine
         self.tape = Tape(MAX_BYTES)
         self.tallies = Tallies()
-        self._events: list[dict[str, Any]] = []  # since the last frame
+        self._events: list[Json] = []  # since the last frame
 
     def arriving(self, request: Request) -> None:
         if not self.engine.has_unfinished_requests():  # a new stretch begins
@@ -74,7 +100,7 @@ class Recorder:
         self._events.append({"kind": kind, **identify(request), **details})
         self.tallies.count(self._events[-1])
 
-    def record(self, batch: list[dict[str, Any]]) -> None:
+    def record(self, batch: list[Json]) -> None:
         frame = live_frame(self.engine) | {"batch": batch, "events": self._events}
         self._events = []
         self.tape.add(frame, size_of(frame))
@@ -87,7 +113,7 @@ class Recorder:
         return [frame for frame, _ in self.tape.entries], self.tape.dropped
 
 
-def computed(chunk: Chunk, step: StepTrace) -> dict[str, Any]:
+def computed(chunk: Chunk, step: StepTrace) -> Json:
     name, entry = chunk.request.name, identify(chunk.request)
     entry["tokens"], entry["generated"] = len(chunk.token_ids), step.generated.get(name, 0)
     entry["drafts"], entry["accepted"] = chunk.num_drafts, step.accepted.get(name, 0)

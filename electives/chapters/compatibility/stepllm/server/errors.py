@@ -1,29 +1,18 @@
-"""Every failure leaves in OpenAI's shape. Its SDK retries a 5xx, so bad input is never one."""
+"""Every failure becomes a response in OpenAI's shape."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from ..protocol import ApiError
 
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": kind}
-        return {"error": error | {"param": self.param, "code": self.code}}
-
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
-        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+def response_to(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+    # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
+    return Response(json.dumps(error.body()), error.status, headers, "application/json")
 
 
 async def handle(request: Request, error: Exception) -> Response:
@@ -39,7 +28,7 @@ async def handle(request: Request, error: Exception) -> Response:
         refusal, headers = ApiError(error.status_code, message), error.headers
     else:
         refusal = ApiError(500, "the server has failed: see its log")
-    return refusal.response(headers)
+    return response_to(refusal, headers)
 
 
 def explain(error: RequestValidationError) -> ApiError:
@@ -49,10 +38,10 @@ def explain(error: RequestValidationError) -> ApiError:
         reason = f"{first['ctx']['error']} at character {first['loc'][1]}"
         return ApiError(400, f"the body is not valid JSON: {reason}")
     if len(first["loc"]) < 2:
-        return ApiError(
-            400, "the body must be a JSON object, sent as Content-Type application/json"
-        )
+        return ApiError(400, "the body must be a JSON object, of Content-Type application/json")
     field = first["loc"][1]
+    if first["type"] == "value_error":  # in the words of `SamplingParams`
+        return ApiError(400, str(first["ctx"]["error"]), field)
     misses = [(path(e["loc"]), e["msg"]) for e in error.errors() if e["loc"][1] == field]
     # The type that got deepest into the value, and then furthest along it, is the one meant.
     where = max((p for p, _ in misses), key=lambda p: (len(p), [s for s in p if type(s) is int]))

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..llm import LLM
+from ..protocol import ApiError
+from ..protocol.fields import Fields
+from ..protocol.requests import MAX_LOGPROBS, Body, ChatRequest, TokenizeRequest
 from ..sampling_params import SamplingParams
 from ..scheduling.request import Request
-from ..text.chat import ChatTemplate, template_variables
+from ..text.chat import ChatTemplate
 from ..text.prompts import Prompt
-from .errors import ApiError
-from .fields import Fields
-from .protocol import MAX_LOGPROBS, Body, ChatRequest, Sampling, TokenizeRequest
 
 
 class Admission:
@@ -28,7 +28,11 @@ class Admission:
         """One request for each prompt. One bad prompt refuses them all."""
         field = "messages" if isinstance(body, ChatRequest) else "prompt"
         with refusing(body, field):
-            params, template = self._params(body), self.engine.chat_template
+            fields = body.sampling_fields()
+            if isinstance(body, ChatRequest):
+                fields.setdefault("max_tokens", None)  # a chat has no limit
+            params = replace(self.defaults, **fields)
+            template = self.engine.chat_template
             prompts = [render(template, body)] if isinstance(body, ChatRequest) else body.prompts
             token_ids = [self._encode(prompt, field) for prompt in prompts]
             self._check_logprobs(params, token_ids)
@@ -39,17 +43,6 @@ class Admission:
                 )
                 for place, ids in enumerate(token_ids)
             ]
-
-    def _params(self, body: Body) -> SamplingParams:
-        fields = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        if isinstance(body, ChatRequest):
-            if body.top_logprobs and not body.logprobs:
-                raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-            fields["logprobs"] = body.top_logprobs if body.logprobs else None
-            fields["max_tokens"] = body.max_completion_tokens or body.max_tokens  # None: no limit
-        else:
-            fields["logprobs"] = body.logprobs
-        return replace(self.defaults, **fields)
 
     def _encode(self, prompt: Prompt, field: str) -> Prompt:
         """Cheap checks go first: count the characters, then the tokens, then look at each."""
@@ -81,12 +74,7 @@ class Admission:
 
 def render(template: ChatTemplate, body: ChatRequest | TokenizeRequest) -> str:
     messages = [message.model_dump(exclude_none=True) for message in body.messages or []]
-    variables = template_variables(
-        body.chat_template_kwargs,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-    )
-    return template.render(messages, variables)
+    return template.render(messages, body.variables())
 
 
 @contextmanager
@@ -95,7 +83,5 @@ def refusing(body: Fields, field: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        named = str(error).partition(" ")[0].rstrip(":")
-        raise ApiError(
-            400, str(error), named if named in body.model_fields_set else field
-        ) from None
+        word = str(error).partition(" ")[0].rstrip(":")
+        raise ApiError(400, str(error), word if word in body.model_fields_set else field) from None

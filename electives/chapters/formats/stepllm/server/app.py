@@ -3,37 +3,44 @@
 import asyncio
 import reprlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from ..common.checks import check_int, check_text
 from ..llm import LLM
+from ..protocol import ApiError
+from ..protocol.requests import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from ..protocol.responses import Writer
+from ..protocol.sse import event
+from ..server_config import ServerConfig, checked_origins
 from .admission import Admission
-from .cors import allow_origins
 from .engine_loop import EngineLoop
-from .errors import ApiError, handle
+from .errors import explain, handle
 from .guard import Guard
-from .hosts import check_hosts, checked_hosts
-from .job import Delta, Job
+from .job import Job
 from .metrics import with_shared_blocks
 from .page import PAGE_POLICY, read_page
 from .page.recorder import play_back
-from .parsing import ParsingAside
-from .protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from .responses import Writer
-from .sse import event
 from .tokens import detokenize, tokenize
 
 FEW_TOKENS = 32
+LARGE_BYTES = 2**14
 to_json = TypeAdapter(dict[str, Any]).dump_json  # far quicker than the standard library's
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,24 +53,27 @@ ANSWERS: dict[int | str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerConfig:
-    api_key: str | None = None  # None: anyone who can connect may use the model
-    served_model_name: str | None = None  # None: the name that the model was loaded by
-    max_body_bytes: int = 2 * 2**20
-    max_queue: int = 1024  # open answers, on top of the `max_num_seqs` that can run
-    allowed_hosts: Sequence[str] = ()  # names besides localhost, such as a proxy's
-    allowed_origins: Sequence[str] = ()  # of the web pages that may use the server
+class ParsingAside(APIRoute):
+    """A large body is parsed on a spare thread, so that the other clients' streams carry on.
 
-    def __post_init__(self) -> None:
-        for name in "api_key", "served_model_name":
-            if (text := getattr(self, name)) is not None:
-                check_text(name, text)
-                if not text.strip():  # most likely a shell variable that was never set
-                    raise ValueError(f"{name} is empty: give one, or leave the option out")
-        check_int("max_body_bytes", self.max_body_bytes, 1)
-        check_int("max_queue", self.max_queue, 0)
-        checked_hosts(self.allowed_hosts)
+    FastAPI parses a body and calls the route in one coroutine, so all of that moves.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def parse(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except RequestValidationError as error:
+                raise explain(error) from None
+
+        async def route(request: Request) -> Response:
+            if request.method == "POST" and len(await request.body()) > LARGE_BYTES:
+                return await asyncio.to_thread(lambda: asyncio.run(parse(request)))
+            return await parse(request)
+
+        return route
 
 
 class Reply(Response):
@@ -79,7 +89,8 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self.writer.body
-        with self.loop.open_job(count_answers(body), body.stream) as job:
+        num_prompts = 1 if isinstance(body, ChatRequest) else len(body.prompts)
+        with self.loop.open_job(body.n * num_prompts, body.stream) as job:
             job.echo = isinstance(body, CompletionRequest) and body.echo
             watcher = asyncio.create_task(watch_for_disconnect(receive, job))
             admitting = asyncio.create_task(self.admission.admit(self.writer.id, body))
@@ -88,8 +99,8 @@ class Reply(Response):
                 if not admitting.done():  # a format that waits its turn need not be compiled now
                     raise ApiError(499, "the client has gone")
                 requests = admitting.result()
+                self.writer.begin(requests)
                 self.loop.submit(job, requests)
-                self.writer.prompt_tokens = job.prompt_tokens
                 if body.stream:
                     await self._stream(job, send)
                 else:
@@ -102,7 +113,7 @@ class Reply(Response):
         deltas = [delta async for batch in job.read() for delta in batch]
         headers = {"x-request-id": self.writer.id}
         # With logprobs this can be megabytes, and other streams should not wait for it.
-        content = await asyncio.to_thread(lambda: to_json(self.writer.whole(deltas, job)))
+        content = await asyncio.to_thread(lambda: to_json(self.writer.whole(deltas)))
         return Response(content, headers=headers, media_type="application/json")
 
     async def _stream(self, job: Job, send: Send) -> None:
@@ -112,21 +123,13 @@ class Reply(Response):
             async for deltas in job.read():
                 # A step's few tokens are not worth a thread. An echo or a backlog is.
                 few = sum(len(delta.token_ids) for delta in deltas) <= FEW_TOKENS
-                chunks = (
-                    self._chunks(deltas) if few else await asyncio.to_thread(self._chunks, deltas)
-                )
-                await send({"type": "http.response.body", "body": chunks, "more_body": True})
-            ending = self.writer.ending(job)
+                events = map(self.writer.chunk, deltas)  # each is made when it is joined
+                text = "".join(events) if few else await asyncio.to_thread("".join, events)
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            ending = self.writer.ending()
         except ApiError as error:  # the status 200 has gone out, so the error travels as an event
             ending = event(error.body())
         await send({"type": "http.response.body", "body": ending.encode()})
-
-    def _chunks(self, deltas: list[Delta]) -> bytes:
-        return "".join(map(self.writer.chunk, deltas)).encode()
-
-
-def count_answers(body: Body) -> int:
-    return body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts))
 
 
 async def watch_for_disconnect(receive: Receive, job: Job) -> None:
@@ -141,9 +144,17 @@ def build_app(llm: LLM, loop: EngineLoop, config: ServerConfig, **settings: Any)
     # FastAPI's pages of documentation fetch their scripts from the internet, so they are off.
     app = FastAPI(title="stepllm", docs_url=None, redoc_url=None, **settings)
     app.router.route_class = ParsingAside
-    app.add_middleware(check_hosts, allowed=checked_hosts(config.allowed_hosts))
-    app.add_middleware(Guard, api_key=config.api_key, max_body_bytes=config.max_body_bytes)
-    allow_origins(app, config.allowed_origins)
+    app.add_middleware(Guard, config.api_key, config.max_body_bytes, config.allowed_hosts)
+    # A browser lets a page read from another origin (scheme, host and port) only if we say so. It
+    # asks without the API key, so this must run first, and that is whatever was added last.
+    if config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=checked_origins(config.allowed_origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, handle)
     admission = Admission(llm)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ..inputs import Prompt
 from ..llm import LLM
+from ..protocol import ApiError
+from ..protocol.requests import MAX_LOGPROBS, Body, ChatRequest
 from ..sampling_params import SamplingParams
 from ..scheduling.request import Request
-from .errors import ApiError
-from .protocol import MAX_LOGPROBS, Body, ChatRequest, Sampling
 
 
 class Admission:
@@ -24,7 +24,10 @@ class Admission:
         """One request for each prompt. One bad prompt refuses them all."""
         field = "messages" if isinstance(body, ChatRequest) else "prompt"
         try:
-            params = self._params(body)
+            fields = body.sampling_fields()
+            if isinstance(body, ChatRequest):
+                fields.setdefault("max_tokens", None)  # a chat has no limit
+            params = replace(self.defaults, **fields)
             prompts = [self._render(body)] if isinstance(body, ChatRequest) else body.prompts
             token_ids = [self._encode(prompt, field) for prompt in prompts]
             self._check_logprobs(params, token_ids)
@@ -38,17 +41,6 @@ class Admission:
             for sample in request, *request.forks:
                 sample.cache_salt = body.cache_salt
         return requests
-
-    def _params(self, body: Body) -> SamplingParams:
-        fields = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        if isinstance(body, ChatRequest):
-            if body.top_logprobs and not body.logprobs:
-                raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-            fields["logprobs"] = body.top_logprobs if body.logprobs else None
-            fields["max_tokens"] = body.max_completion_tokens or body.max_tokens  # None: no limit
-        else:
-            fields["logprobs"] = body.logprobs
-        return replace(self.defaults, **fields)
 
     def _render(self, body: ChatRequest) -> str:
         messages = [message.model_dump(exclude_none=True) for message in body.messages]

@@ -15,10 +15,10 @@ from queue import Empty, SimpleQueue
 
 from ..engine import Engine
 from ..outputs import RequestOutput
+from ..protocol import ApiError
+from ..protocol.requests import MAX_ANSWERS
 from ..scheduling.request import Request
-from .errors import ApiError
 from .job import Job
-from .protocol import MAX_ANSWERS
 
 IDLE_SECONDS = 0.25
 
@@ -58,7 +58,6 @@ class EngineLoop:
 
     def submit(self, job: Job, requests: list[Request]) -> None:
         job.request_ids = [request.request_id for request in requests]
-        job.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._inbox.put(lambda: self._enqueue(job, requests))
 
     def check_health(self) -> None:
@@ -96,7 +95,10 @@ class EngineLoop:
         try:
             order()
         except Exception as error:
-            self._fail(error)
+            # A dead worker or a GPU error does not heal, so tell everyone, and take no more work.
+            logging.getLogger(__name__).exception("The engine has failed.")
+            self.failure = f"the engine has failed with {type(error).__name__}: see the log"
+            self._fail_jobs(self.failure)
 
     def _enqueue(self, job: Job, requests: list[Request]) -> None:
         for place, request in enumerate(requests):
@@ -122,9 +124,8 @@ class EngineLoop:
                 logging.getLogger(__name__).error("A request has failed: %s", output.error)
                 self._wake({job}, ApiError(500, output.error, code="invalid_logits"))
                 continue
-            if output.finished:  # before the last delta, after which the reader adds up the usage
+            if output.finished:
                 del self._owners[output.request_id]
-                job.cached_tokens += output.num_cached_tokens
             for index, new in enumerate(output.outputs, first_answer):
                 if new.token_ids:
                     job.post(index, new)
@@ -140,12 +141,6 @@ class EngineLoop:
         if jobs:
             with suppress(RuntimeError):  # the server stopped during this step
                 self._event_loop.call_soon_threadsafe(wake_all)
-
-    def _fail(self, error: Exception) -> None:
-        """A dead worker or a GPU error does not heal, so tell everyone and take no more work."""
-        logging.getLogger(__name__).error("The engine has failed.", exc_info=error)
-        self.failure = f"the engine has failed with {type(error).__name__}: see the server's log"
-        self._fail_jobs(self.failure)
 
     def _fail_jobs(self, reason: str) -> None:
         owners, self._owners = self._owners, {}

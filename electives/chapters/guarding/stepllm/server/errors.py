@@ -1,36 +1,14 @@
-"""Every failure leaves in OpenAI's shape. Its SDK retries a 5xx, so bad input is never one."""
+"""Every failure becomes a response in OpenAI's shape."""
 
 import json
 import logging
-from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Scope
 
-TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": TYPES.get(self.status, kind)}
-        return {"error": error | {"param": self.param, "code": self.code}}
-
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        if self.status == 429:
-            headers = {"Retry-After": "1"}
-        # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
-        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+from ..protocol import ApiError
 
 
 async def handle(request: Request, error: Exception) -> Response:
@@ -44,16 +22,15 @@ async def handle(request: Request, error: Exception) -> Response:
         refusal, headers = ApiError(error.status_code, message), error.headers
     else:
         refusal = ApiError(500, "the server has failed: see its log")
-    log_refusal(request.scope, refusal)
-    return refusal.response(headers)
-
-
-def log_refusal(scope: Scope, error: ApiError) -> None:
-    """Only our own words: the message, an unknown field and an unknown path may be the user's."""
-    if error.status != 499:  # the client has gone, and was refused nothing
-        route = getattr(scope.get("route"), "path", "a request")
-        cause = error.code or error.param or HTTPStatus(error.status).phrase
-        logging.getLogger(__name__).warning("Refused %s: %d (%s)", route, error.status, cause)
+    if refusal.status != 499:  # the client has gone, and was refused nothing
+        # Only our own words: the message, an unknown field and an unknown path may be the user's.
+        route = getattr(request.scope.get("route"), "path", "a request")
+        cause = refusal.code or refusal.param or HTTPStatus(refusal.status).phrase
+        logging.getLogger(__name__).warning("Refused %s: %d (%s)", route, refusal.status, cause)
+    if refusal.status == 429:
+        headers = {"Retry-After": "1"}
+    # Escaped to ASCII: the message may quote the input, which need not be valid Unicode.
+    return Response(json.dumps(refusal.body()), refusal.status, headers, "application/json")
 
 
 def explain(error: RequestValidationError) -> ApiError:
@@ -63,10 +40,10 @@ def explain(error: RequestValidationError) -> ApiError:
         reason = f"{first['ctx']['error']} at character {first['loc'][1]}"
         return ApiError(400, f"the body is not valid JSON: {reason}")
     if len(first["loc"]) < 2:
-        return ApiError(
-            400, "the body must be a JSON object, sent as Content-Type application/json"
-        )
+        return ApiError(400, "the body must be a JSON object, of Content-Type application/json")
     field = first["loc"][1]
+    if first["type"] == "value_error":  # in the words of `SamplingParams`
+        return ApiError(400, str(first["ctx"]["error"]), field)
     misses = [(path(e["loc"]), e["msg"]) for e in error.errors() if e["loc"][1] == field]
     # The type that got deepest into the value, and then furthest along it, is the one meant.
     where = max((p for p, _ in misses), key=lambda p: (len(p), [s for s in p if type(s) is int]))

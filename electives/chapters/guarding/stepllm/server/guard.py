@@ -1,21 +1,27 @@
-"""What is checked before a request is parsed: its key, its size, and that it arrives at all."""
+"""What is checked before a request is parsed: its key, size and host, and that it arrives."""
 
 import asyncio
 import logging
+import re
 import secrets
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from .errors import ApiError, log_refusal
+from ..protocol import ApiError
+from ..server_config import checked_hosts, name_in
+from .errors import handle
 
 OPEN_PATHS = ("/health",)
+LOOPBACK = re.compile(r"(::ffff:)?127\..*|::1")
+NO_SITE = re.compile(r"|(.+\.)?localhost|[0-9.]+|\[[0-9a-f:.]+\]")  # an address is nobody's name
 LINGER_SECONDS = 5
 SILENCE_SECONDS = 20  # before a request, or in the middle of one
 ACCEPT_AT_ONCE = 8
@@ -29,8 +35,11 @@ class Guard:
     would go on writing answers for nobody.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, max_body_bytes: int, hosts: Sequence[str] = ()
+    ) -> None:
         self.app, self.api_key, self.max_body_bytes = app, api_key, max_body_bytes
+        self.hosts = checked_hosts(hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -45,11 +54,11 @@ class Guard:
             async for piece in upload:  # a body sent in chunks does not say how long it is
                 body += piece
                 self._check_size(len(body))
+            self._check_host(request)
         except ClientDisconnect:
             return
         except ApiError as error:
-            log_refusal(scope, error)
-            return await refuse(error, upload, send)
+            return await refuse(await handle(request, error), upload, send)
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def replay() -> Message:
@@ -72,17 +81,24 @@ class Guard:
             message = f"the body is larger than max_body_bytes, {self.max_body_bytes}"
             raise ApiError(413, message, code="request_too_large")
 
+    def _check_host(self, request: Request) -> None:
+        """A site can point its name at 127.0.0.1 (DNS rebinding), but `Host` gives it away."""
+        is_local = LOOPBACK.fullmatch((request.scope.get("server") or [""])[0])
+        if (is_local or self.hosts) and "*" not in self.hosts:
+            name = name_in(request.headers.get("host", ""))
+            if not NO_SITE.fullmatch(name) and name not in self.hosts:
+                message = f"the Host {name[:99]!r} is not ours: use localhost, or --allowed-hosts"
+                raise ApiError(403, message, code="host_not_allowed")
 
-async def refuse(error: ApiError, upload: AsyncIterator[bytes], send: Send) -> None:
+
+async def refuse(reply: Response, upload: AsyncIterator[bytes], send: Send) -> None:
     """Answer at once, then discard what is still arriving.
 
     Most clients read nothing until they have sent everything. If we hung up on them, they would
     see a broken pipe instead of the reason.
     """
-    reply = error.response()
-    await send(
-        {"type": "http.response.start", "status": error.status, "headers": reply.raw_headers}
-    )
+    head = {"status": reply.status_code, "headers": reply.raw_headers}
+    await send({"type": "http.response.start", **head})
     await send({"type": "http.response.body", "body": reply.body, "more_body": True})
     with suppress(TimeoutError, ClientDisconnect):
         async with asyncio.timeout(LINGER_SECONDS):

@@ -14,17 +14,18 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ..llm import LLM
+from ..protocol import ApiError
+from ..protocol.requests import Body, ChatRequest, CompletionRequest
+from ..protocol.responses import Writer
+from ..protocol.sse import event
 from ..text.spelling import Spelling
 from .admission import Admission
 from .engine_loop import EngineLoop
-from .errors import ApiError, handle
-from .hosts import check_hosts
+from .errors import handle
+from .guard import guard
 from .job import Job
-from .limits import MAX_ANSWERS, limit_body
-from .protocol import Body, ChatRequest, CompletionRequest
-from .responses import Writer
-from .sse import event
 
+MAX_ANSWERS = 256  # in one request: its prompts times n
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,6 +54,7 @@ class Reply(Response):
             watcher = asyncio.create_task(watch_for_disconnect(receive, job))
             try:
                 requests = await asyncio.to_thread(self.admission.requests, self.writer.id, body)
+                self.writer.requests = requests
                 self.loop.submit(job, requests)
                 if body.stream:
                     await self._stream(job, send)
@@ -65,7 +67,7 @@ class Reply(Response):
         deltas = [delta async for batch in job.read() for delta in batch]
         headers = {"x-request-id": self.writer.id}
         # With logprobs this can be megabytes, and other streams should not wait for it.
-        content = await asyncio.to_thread(self.writer.whole, deltas, job)
+        content = await asyncio.to_thread(self.writer.whole, deltas)
         return JSONResponse(content, headers=headers)
 
     async def _stream(self, job: Job, send: Send) -> None:
@@ -75,7 +77,7 @@ class Reply(Response):
             async for deltas in job.read():
                 chunks = "".join(map(self.writer.chunk, deltas)).encode()
                 await send({"type": "http.response.body", "body": chunks, "more_body": True})
-            ending = self.writer.ending(job)
+            ending = self.writer.ending()
         except ApiError as error:  # the status 200 has gone out, so the error travels as an event
             ending = event(error.body())
         await send({"type": "http.response.body", "body": ending.encode()})
@@ -99,8 +101,7 @@ def build_app(llm: LLM, loop: EngineLoop, **settings: Any) -> FastAPI:
     """The routes over an engine loop that somebody else runs."""
     # FastAPI's pages of documentation fetch their scripts from the internet, so they are off.
     app = FastAPI(title="stepllm", docs_url=None, redoc_url=None, **settings)
-    app.add_middleware(limit_body)
-    app.add_middleware(check_hosts)
+    app.add_middleware(guard)
     for kind in ApiError, RequestValidationError, HTTPException, Exception:
         app.add_exception_handler(kind, handle)
     admission, spelling = Admission(llm), Spelling(llm.tokenizer)

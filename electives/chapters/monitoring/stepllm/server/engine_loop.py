@@ -18,11 +18,11 @@ from typing import TypeVar
 
 from ..engine import Engine
 from ..outputs import RequestOutput
+from ..protocol import ApiError
+from ..protocol.requests import MAX_ANSWERS
 from ..scheduling.request import Request
-from .errors import ApiError
 from .job import Job
 from .metrics import Metrics
-from .protocol import MAX_ANSWERS
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.25
@@ -64,7 +64,6 @@ class EngineLoop:
 
     def submit(self, job: Job, requests: list[Request]) -> None:
         job.request_ids = [request.request_id for request in requests]
-        job.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._inbox.put(lambda: self._enqueue(job, requests))
 
     async def inspect(self, look: Callable[[Engine], T]) -> T:
@@ -117,7 +116,10 @@ class EngineLoop:
         try:
             order()
         except Exception as error:
-            self._fail(error)
+            # A dead worker or a GPU error does not heal, so tell everyone, and take no more work.
+            logging.getLogger(__name__).exception("The engine has failed.")
+            self.failure = f"the engine has failed with {type(error).__name__}: see the log"
+            self._fail_jobs(self.failure)
 
     def _enqueue(self, job: Job, requests: list[Request]) -> None:
         for place, request in enumerate(requests):
@@ -127,7 +129,7 @@ class EngineLoop:
             return self._fail_jobs(self.failure)
         for request in requests:
             self.engine.enqueue(request)
-        self.metrics.prompt_tokens.inc(job.prompt_tokens)
+            self.metrics.prompt_tokens.inc(len(request.prompt_token_ids))
 
     def _abort(self, job: Job) -> None:
         for request_id in job.request_ids:
@@ -146,13 +148,14 @@ class EngineLoop:
                 logging.getLogger(__name__).error("A request has failed: %s", output.error)
                 self._wake({job}, ApiError(500, output.error, code="invalid_logits"))
                 continue
-            if output.finished:  # before the last delta, after which the reader adds up the usage
+            if output.finished:
                 del self._owners[output.request_id]
-                job.cached_tokens += output.num_cached_tokens
-                self.metrics.observe_end(now - job.arrived)
+                self.metrics.total.observe(now - job.arrived)
+                self.metrics.requests.labels("finished").inc()
             for index, new in enumerate(output.outputs, first_answer):
                 if new.token_ids:
-                    self.metrics.observe_token(now - job.times[index], first=not job.lengths[index])
+                    wait = self.metrics.itl if job.lengths[index] else self.metrics.ttft
+                    wait.observe(now - job.times[index])
                     job.times[index] = now
                     job.post(index, new)
             if job.stream or output.finished:
@@ -167,12 +170,6 @@ class EngineLoop:
         if jobs:
             with suppress(RuntimeError):  # the server stopped during this step
                 self._event_loop.call_soon_threadsafe(wake_all)
-
-    def _fail(self, error: Exception) -> None:
-        """A dead worker or a GPU error does not heal, so tell everyone and take no more work."""
-        logging.getLogger(__name__).error("The engine has failed.", exc_info=error)
-        self.failure = f"the engine has failed with {type(error).__name__}: see the server's log"
-        self._fail_jobs(self.failure)
 
     def _fail_jobs(self, reason: str) -> None:
         owners, self._owners = self._owners, {}

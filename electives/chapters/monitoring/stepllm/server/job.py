@@ -7,23 +7,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from ..outputs import CompletionOutput
-from ..scheduling.request import FinishReason, Logprob
-from .errors import ApiError
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What one answer gained in one step."""
-
-    index: int  # of the answer: the first prompt's n samples, then the second's, and so on
-    text: str  # empty while a character or a possible stop string is held back
-    token_ids: list[int]
-    logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: FinishReason | None = None
-    first: bool = False
+from ..protocol import ApiError
+from ..protocol.sse import Delta
 
 
 class Job:
@@ -33,8 +20,6 @@ class Job:
         self.lengths = [0] * num_answers  # in tokens, so far
         self.times = [self.arrived] * num_answers  # when each last grew
         self.request_ids: list[str] = []
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
         self.mailbox: deque[Delta] = deque()  # append and popleft are safe across threads
         self._error: ApiError | None = None
         self._news = asyncio.Event()
@@ -42,9 +27,8 @@ class Job:
     def post(self, index: int, new: CompletionOutput) -> None:
         first = self.lengths[index] == 0
         self.lengths[index] += len(new.token_ids)
-        self.mailbox.append(
-            Delta(index, new.text, new.token_ids, new.logprobs, new.finish_reason, first)
-        )
+        delta = Delta(index, new.text, new.token_ids, new.logprobs, new.finish_reason, first)
+        self.mailbox.append(delta)
 
     def wake(self, error: ApiError | None = None) -> None:
         """Send the reader to the mailbox, or end the job with an error. On the event loop only."""

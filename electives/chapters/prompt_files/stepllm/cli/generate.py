@@ -22,16 +22,13 @@ from .answer_file import AnswerFile, claim
 from .chat import add_template_flags, opening
 from .options import add_flags, flag, open_llm, sampling_params
 from .prompt_file import Entry, read_prompts
-from .record import HONOURED, sampling_fields, template_options
 from .terminal import note, show, stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
-    source.add_argument(
-        "--input", metavar="FILE", help="one prompt per line, or JSON Lines; - is standard input"
-    )
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--prompt", action="append", metavar="TEXT", help="may be repeated")
+    add("--input", metavar="FILE", help="one prompt per line, or JSON Lines; - is standard input")
     add = parser.add_argument
     add("--input-format", choices=["auto", "text", "json"], default="auto", help="(default: auto)")
     add("--encoding", metavar="NAME", help="of the input, if it is not UTF-8 or UTF-16")
@@ -43,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from .record import HONOURED  # loads pydantic, which `chat` and `bench` do without
+
     check_logprobs(sampling_params(args), args)  # a wrong flag should not wait for the model
     if args.input is None:
         entries = [Entry("--prompt", {"prompt": prompt}) for prompt in args.prompt]
@@ -73,10 +72,13 @@ def to_request(
     llm: LLM, request_id: str, entry: Entry, params: SamplingParams, args: argparse.Namespace
 ) -> Request:
     """Check one entry. Its own fields win over the flags."""
+    from .record import read_record
+
     prompt, messages = entry.record.get("prompt"), entry.record.get("messages")
     try:
-        params = check_logprobs(replace(params, **sampling_fields(entry.record)), args)
-        options = (args.chat_template_kwargs or {}) | template_options(entry.record)
+        fields, variables = read_record(entry.record)
+        params = check_logprobs(replace(params, **fields), args)
+        options = (args.chat_template_kwargs or {}) | variables
         if messages is None and (args.chat or args.system is not None):
             messages = [{"role": "user", "content": prompt}]
         if messages is not None:

@@ -5,20 +5,27 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from ..common.checks import check_int
 from ..llm import LLM
+from ..protocol import ApiError
+from ..protocol.fields import Fields
+from ..protocol.requests import (
+    MAX_LOGPROBS,
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    TokenizeRequest,
+)
 from ..sampling_params import SamplingParams
 from ..scheduling.request import Request
 from ..structured.constraint import FormatError
-from ..text.chat import ChatTemplate, normalize, template_variables
+from ..text.chat import ChatTemplate, normalize
 from ..text.control_tokens import unmark
 from ..text.markup import Markup
 from ..text.prompts import Prompt
 from ..text.thoughts import OPEN
-from .errors import ApiError
-from .fields import Fields
-from .protocol import MAX_LOGPROBS, Body, ChatRequest, CompletionRequest, Sampling, TokenizeRequest
 
 
 class Admission:
@@ -55,9 +62,7 @@ class Admission:
             token_ids = [self._encode(prompt, field) for prompt in prompts]
             self._check_logprobs(params, token_ids)
             wanted = params.structured_outputs
-            markup = (
-                self._markup(body, prompts[0], params) if isinstance(body, ChatRequest) else None
-            )
+            markup = self._markup(body, prompts[0], params)
             stage = markup.stage if markup else "answer"
             if wanted and not may_compile and self.engine.compiler.must_compile(wanted, stage):
                 return []
@@ -69,43 +74,31 @@ class Admission:
                 for place, ids in enumerate(token_ids)
             ]
         if isinstance(body, CompletionRequest) and body.echo:
+            decode = partial(self.engine.tokenizer.decode, skip_special_tokens=False)
             for request, prompt in zip(requests, prompts, strict=True):
-                request.prompt = self._text_of(prompt)
+                request.prompt = prompt if isinstance(prompt, str) else decode(prompt)
         return requests
 
-    def _markup(self, body: ChatRequest, prompt: str, params: SamplingParams) -> Markup | None:
-        if not self.thinks:
+    def _markup(self, body: Body, prompt: str, params: SamplingParams) -> Markup | None:
+        if not isinstance(body, ChatRequest) or not self.thinks:
             return None
         prompt, begun, final = unmark(prompt), "", normalize(body.messages[-1].model_dump())
-        is_open = body.continue_final_message or body.chat_template_kwargs.get(
-            "continue_final_message"
-        )
-        if is_open and final["role"] == "assistant":
+        if body.variables().get("continue_final_message") and final["role"] == "assistant":
             begun = final["content"]
             prompt = prompt.rstrip().removesuffix(begun.strip())
         gap = "\n" if params.structured_outputs else None  # a format may begin with a space
         return Markup(prompt, begun, self.thinks, gap, self.knows_tag)
 
-    def _text_of(self, prompt: str | list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        return self.engine.tokenizer.decode(prompt, skip_special_tokens=False)
-
     def _params(self, body: Body) -> SamplingParams:
-        fields = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        with refusing(body, body.format_field or "response_format"):
+            fields = body.sampling_fields()
         if isinstance(body, ChatRequest):
-            if body.top_logprobs and not body.logprobs:
-                raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-            fields["logprobs"] = body.top_logprobs if body.logprobs else None
-            fields["max_tokens"] = body.max_completion_tokens or body.max_tokens  # None: no limit
+            fields.setdefault("max_tokens", None)  # a chat has no limit
         else:
-            fields["logprobs"] = body.logprobs
             fields["prompt_logprobs"] = body.logprobs if body.echo else None
             if body.max_tokens == 0:  # the prompt's last step draws a token anyway: it is dropped
-                check_int("min_tokens", body.min_tokens, 0, 0)
+                check_int("min_tokens", fields.get("min_tokens", 0), 0, 0)
                 fields["max_tokens"] = 1
-        with refusing(body, body.format_field or "response_format"):
-            fields["structured_outputs"] = body.format()
         return replace(self.defaults, **fields)
 
     def _encode(self, prompt: Prompt, field: str) -> Prompt:
@@ -135,20 +128,13 @@ class Admission:
             tokens += params.n * sum(map(len, prompts))
         if (count := tokens * (1 + params.logprobs)) > MAX_LOGPROBS:
             message = f"this could take {count} logprobs and the limit is {MAX_LOGPROBS}"
-            raise ApiError(
-                400, f"{message}: lower max_tokens or n, or send fewer prompts", "logprobs"
-            )
+            advice = "lower max_tokens or n, or send fewer prompts"
+            raise ApiError(400, f"{message}: {advice}", "logprobs")
 
 
 def render(template: ChatTemplate, body: ChatRequest | TokenizeRequest) -> str:
     messages = [message.model_dump(exclude_none=True) for message in body.messages or []]
-    variables = template_variables(
-        body.chat_template_kwargs,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        reasoning_effort=body.reasoning_effort,
-    )
-    return template.render(messages, variables)
+    return template.render(messages, body.variables())
 
 
 @contextmanager
@@ -159,7 +145,5 @@ def refusing(body: Fields, field: str) -> Iterator[None]:
     except FormatError as error:
         raise ApiError(400, str(error), getattr(body, "format_field", field)) from None
     except ValueError as error:
-        named = str(error).partition(" ")[0].rstrip(":")
-        raise ApiError(
-            400, str(error), named if named in body.model_fields_set else field
-        ) from None
+        word = str(error).partition(" ")[0].rstrip(":")
+        raise ApiError(400, str(error), word if word in body.model_fields_set else field) from None

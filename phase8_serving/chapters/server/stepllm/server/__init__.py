@@ -5,7 +5,7 @@
 
 Importing this package loads the web stack, which `import stepllm` does not.
 
-May import: common, text, sampling_params, scheduling, inputs, outputs, engine, llm.
+May import: common, text, sampling_params, scheduling, outputs, engine, llm, protocol.
 """
 
 from .run import background_server

@@ -11,14 +11,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ..llm import LLM
+from ..protocol import ApiError
+from ..protocol.requests import Body, ChatRequest, CompletionRequest
+from ..protocol.responses import Writer
 from .admission import Admission
 from .engine_loop import EngineLoop
-from .errors import ApiError, handle
-from .hosts import check_hosts
+from .errors import handle
+from .guard import guard
 from .job import Job
-from .limits import MAX_ANSWERS, limit_body
-from .protocol import Body, ChatRequest, CompletionRequest
-from .responses import Writer
+
+MAX_ANSWERS = 256  # in one request: its prompts times n
 
 
 class Reply(Response):
@@ -38,14 +40,12 @@ class Reply(Response):
             watcher = asyncio.create_task(watch_for_disconnect(receive, job))
             try:
                 requests = await asyncio.to_thread(self.admission.requests, self.writer.id, body)
+                self.writer.requests = requests
                 self.loop.submit(job, requests)
-                await (await self._whole(job))(scope, receive, send)
+                answers = await job.read()
+                await JSONResponse(self.writer.whole(answers))(scope, receive, send)
             finally:
                 watcher.cancel()
-
-    async def _whole(self, job: Job) -> Response:
-        answers = await job.read()
-        return JSONResponse(self.writer.whole(answers, job))
 
 
 def count_answers(body: Body) -> int:
@@ -66,8 +66,7 @@ def build_app(llm: LLM, loop: EngineLoop) -> FastAPI:
     """The routes over an engine loop that somebody else runs."""
     # FastAPI's pages of documentation fetch their scripts from the internet, so they are off.
     app = FastAPI(title="stepllm", docs_url=None, redoc_url=None)
-    app.add_middleware(limit_body)
-    app.add_middleware(check_hosts)
+    app.add_middleware(guard)
     for kind in ApiError, RequestValidationError, HTTPException, Exception:
         app.add_exception_handler(kind, handle)
     admission = Admission(llm)

@@ -16,8 +16,8 @@ from queue import Empty, SimpleQueue
 
 from ..engine import Engine
 from ..outputs import RequestOutput
+from ..protocol import ApiError
 from ..scheduling.request import Request
-from .errors import ApiError
 from .job import Job
 
 IDLE_SECONDS = 0.25
@@ -46,7 +46,6 @@ class EngineLoop:
 
     def submit(self, job: Job, requests: list[Request]) -> None:
         job.request_ids = [request.request_id for request in requests]
-        job.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._inbox.put(lambda: self._enqueue(job, requests))
 
     def start(self) -> threading.Thread:
@@ -103,7 +102,6 @@ class EngineLoop:
                 self._wake({job}, ApiError(500, output.error))
             if output.finished:
                 del self._owners[output.request_id]
-                job.cached_tokens += output.num_cached_tokens
                 for answer in output.outputs:
                     job.mailbox.append(replace(answer, index=first_answer + answer.index))
                 to_wake.add(job)

@@ -7,15 +7,13 @@ import asyncio
 from collections import deque
 
 from ..outputs import CompletionOutput
-from .errors import ApiError
+from ..protocol import ApiError
 
 
 class Job:
     def __init__(self, num_answers: int) -> None:
         self.num_answers = num_answers  # the first prompt's n samples, then the second's, and so on
         self.request_ids: list[str] = []
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
         self.mailbox: deque[CompletionOutput] = deque()  # append is safe across threads
         self._error: ApiError | None = None
         self._news = asyncio.Event()
