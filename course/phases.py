@@ -9,6 +9,7 @@ from pathlib import Path
 from . import CourseError
 
 ROOT = Path(__file__).resolve().parent.parent
+FILE_TIME = 1_700_000_000  # of each engine laid out for grading: Numba's cache goes by the date
 ELECTIVES = "electives"  # a folder in the form of a phase, which follows the last
 PHASE_HELP = f"a number, `{ELECTIVES}`, or a folder name"
 

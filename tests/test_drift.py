@@ -1,10 +1,13 @@
+import graphlib
+from collections import defaultdict
 from contextlib import suppress
 
 import pytest
 
 from course import drift
 from course.drift import find_problems
-from course.phases import all_phases, find_phase
+from course.layout import imports
+from course.phases import ROOT, all_phases, find_phase
 
 from .synthetic import chapters
 
@@ -25,6 +28,24 @@ def test_the_phase_has_not_drifted(phase):
 def test_the_phases_are_numbered_from_zero_without_a_gap():
     numbers = [phase.number for phase in all_phases()]
     assert numbers and numbers == list(range(len(numbers)))
+
+
+def test_the_tools_do_not_import_each_other_in_a_circle():
+    """Neither two modules, nor two packages by way of any of their modules."""
+    files = [path.relative_to(ROOT) for path in (ROOT / "course").rglob("*.py")]
+    places = {path.with_suffix("").parts: path for path in files}
+    uses = defaultdict(set)
+    for here, path in places.items():
+        for name in imports(path.as_posix(), (ROOT / path).read_bytes()):
+            parts = tuple(name.split("."))
+            candidates = parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__")
+            there = next((place for place in candidates if place in places), here)
+            for depth in range(1, min(len(here), len(there)) + 1):
+                if here[:depth] != there[:depth]:  # the two are side by side in one folder
+                    uses[here[:depth]].add(there[:depth])
+                    break
+    assert ("course", "capstone") in uses["course", "grade"]
+    graphlib.TopologicalSorter(uses).prepare()  # raises an error that names the circle
 
 
 def test_a_course_that_keeps_the_rules_passes(course):

@@ -16,8 +16,7 @@ from pathlib import Path
 import torch
 
 from .. import CourseError
-from ..grade.runner import FILE_TIME
-from ..phases import write_files
+from ..phases import FILE_TIME, write_files
 from .referee import Foul
 from .referee.contestant import Contestant
 from .referee.model import Model

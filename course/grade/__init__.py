@@ -166,9 +166,9 @@ def grade(path: Path, runner: Runner, terms: Terms = NO_TERMS, capstone_seed: in
         try:
             path_read = Path(os.path.expanduser(path))
             if _is_capstone(path_read, terms.expected):
-                from ..capstone import marking  # which loads torch into the grader's own process
+                from . import capstone  # which loads torch into the grader's own process
 
-                marking.mark(report, path_read, replace(runner, seed=capstone_seed))
+                capstone.mark(report, path_read, replace(runner, seed=capstone_seed))
             else:
                 _grade(report, path_read, runner, terms)
         except CourseError as error:

@@ -16,10 +16,9 @@ from typing import Any
 
 import psutil
 
-from ..phases import write_files
+from ..phases import FILE_TIME, write_files
 from . import child
 
-FILE_TIME = 1_700_000_000
 LATER_PHASES = "numba", "fastapi", "openai"  # worth importing ahead only if that is done once
 IMPORT_SECONDS = 600  # for loading the libraries, which is not counted against the student
 WAIT_FACTOR = (

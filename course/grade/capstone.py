@@ -1,16 +1,16 @@
-"""A capstone submission's report, for `python -m course grade`."""
+"""A capstone submission's report."""
 
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from .. import CourseError
-from ..grade.report import Mark, Report
-from ..grade.runner import Runner
-from ..grade.submission import Files, find_engine
-from .judge import Judge
-from .referee.score import MANIFEST, fingerprint
-from .starter import FORMAT_VERSION, reference
+from ..capstone.judge import Judge
+from ..capstone.referee.score import MANIFEST, fingerprint
+from ..capstone.starter import FORMAT_VERSION, reference
+from .report import Mark, Report
+from .runner import Runner
+from .submission import Files, find_engine
 
 
 def mark(report: Report, path: Path, runner: Runner) -> None:
