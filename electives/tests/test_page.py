@@ -342,6 +342,6 @@ def test_markup_stays_text(page):
         page.press("#prompt", "Control+Enter")
         see(page, ".usage", "tokens")
         see(page, "#status", "idle")
-    for selector in ".text", ".asked", "#model":
-        assert page.locator(selector).first.text_content().startswith(MARKUP)
-    assert page.locator("img").count() == 0 and page.title() == "stepllm"
+        for selector in ".text", ".asked", "#model":
+            assert page.locator(selector).first.text_content().startswith(MARKUP)
+        assert page.locator("img").count() == 0 and page.title() == "stepllm"

@@ -215,9 +215,9 @@ def run_to_the_end(page, llm, gate, **fields):
     see(page, "#totals", f" {llm.stats.generated_tokens} tokens generated")
 
 
-def test_a_preemption_leaves_a_trace_that_adds_up_and_leads_to_its_step(page):
+def test_a_preemption_leaves_a_trace_that_adds_up_and_leads_to_its_step(page, monkeypatch):
     llm = light_llm(max_kv_tokens=256)
-    llm.engine.inputs.seeds = random.Random(0)
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)  # the page sends no seed
     with visiting(page, llm) as (gate, url), http(url) as client:
         run_to_the_end(page, llm, gate, copies=1, tokens=3)
         run_to_the_end(page, llm, gate, copies=8, tokens=24, temperature=1)
