@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 
 from ..stepllm import SamplingParams
 from ..stepllm.server import background_server, create_app
-from ..stepllm.server.page.frames import MAX_FINDABLE_SHOWN, live_frame
+from ..stepllm.server.page import MAX_FINDABLE_SHOWN, live_frame
 from .browser import browser, in_view, light_llm, page, see, send, step, texts, visiting  # noqa: F401
 from .helpers import exactly, random_ids
 from .models import copy_of_tiny
@@ -342,6 +342,6 @@ def test_markup_stays_text(page):
         page.press("#prompt", "Control+Enter")
         see(page, ".usage", "tokens")
         see(page, "#status", "idle")
-    for selector in ".text", ".asked", "#model":
-        assert page.locator(selector).first.text_content().startswith(MARKUP)
-    assert page.locator("img").count() == 0 and page.title() == "stepllm"
+        for selector in ".text", ".asked", "#model":
+            assert page.locator(selector).first.text_content().startswith(MARKUP)
+        assert page.locator("img").count() == 0 and page.title() == "stepllm"
