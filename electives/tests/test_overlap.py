@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from ..stepllm import SamplingParams
 from ..stepllm.engine_config import EngineConfig
-from ..stepllm.model.batch import padded, table_of
+from ..stepllm.model.batch import padded
 from ..stepllm.sampling.pending import PendingTokens
 from ..stepllm.scheduling.lookahead import schedule_ahead
 from ..stepllm.scheduling.prefix_cache import hash_block
-from ..stepllm.scheduling.request import Request
+from ..stepllm.scheduling.request import Request, table_of
 from ..stepllm.scheduling.scheduler import Scheduler
 from .helpers import (
     ENGINE_OPTIONS,
@@ -168,7 +168,7 @@ def test_a_block_table_is_converted_only_when_it_has_changed():
     assert table_of(request) is table_of(request)
     for change in [7, 4], [7, 4, 70_000], [7]:
         request.blocks[:] = change
-        assert padded([table_of(request), bytes(16)])[0].tolist() == [*change, 0, 0, 0][:4]
+        assert padded([table_of(request).packed, bytes(16)])[0].tolist() == [*change, 0, 0, 0][:4]
 
 
 def test_replayed_steps_run_ahead_too():

@@ -31,6 +31,7 @@ from ..stepllm.model.kv_cache import KVCache
 from ..stepllm.model.model_config import read_config
 from ..stepllm.model.rope import rotation_at
 from ..stepllm.scheduling.plan import Chunk
+from ..stepllm.scheduling.request import Table
 from ..stepllm.tensor_parallel import launch
 from ..stepllm.tensor_parallel.group import why_unavailable
 from ..stepllm.tensor_parallel.layers import RowParallel
@@ -128,7 +129,10 @@ def test_row_parallel_adds_the_other_ranks_part_with_one_all_reduce():
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_shards_of_attention_and_mlp_add_up_to_the_whole(tmp_path, model_type, size):
     config, weights = random_model(tmp_path, model_type)
-    x, request = random_tensor(5, 32), SimpleNamespace(blocks=[0], packed=None, token_ids=[0] * 5)
+    x, request = (
+        random_tensor(5, 32),
+        SimpleNamespace(blocks=[0], table=Table([], b""), token_ids=[0] * 5),
+    )
     batch = build_batch([Chunk(request, 0, request.token_ids)], 8)
 
     def halves(config, weights):

@@ -14,6 +14,7 @@ from ..stepllm.model.batch import build_batch
 from ..stepllm.model.kv_cache import KVCache
 from ..stepllm.model.llama import Operations
 from ..stepllm.scheduling.plan import Chunk
+from ..stepllm.scheduling.request import Table
 from .helpers import SEED
 
 
@@ -56,7 +57,12 @@ def test_every_layer_calls_the_operations_that_were_installed_and_the_logits_sta
     plain, merged = load_model(), load_model()
     Counted().install(merged)
     batch = build_batch(
-        [Chunk(SimpleNamespace(blocks=[0], packed=None, token_ids=[7, 8, 9]), 0, [7, 8, 9])], 16
+        [
+            Chunk(
+                SimpleNamespace(blocks=[0], table=Table([], b""), token_ids=[7, 8, 9]), 0, [7, 8, 9]
+            )
+        ],
+        16,
     )
     logits = [m(batch, KVCache(m.config, 16, 1, 0)) for m in (plain, merged)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)

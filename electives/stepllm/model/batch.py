@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..common.device import send
 from ..scheduling.plan import Chunk
-from ..scheduling.request import Request
+from ..scheduling.request import Request, table_of
 
 
 @dataclass
@@ -55,7 +55,7 @@ def build_batch(
         logit_rows=indices(logit_rows),
         slots=indices([slot for chunk in chunks for slot in slots_of(chunk, block_size)]),
         seq_lens=indices([chunk.end for chunk in chunks]),
-        block_tables=padded([table_of(chunk.request) for chunk in chunks]),
+        block_tables=padded([table_of(chunk.request).packed for chunk in chunks]),
     )
 
 
@@ -78,13 +78,6 @@ def slots_of(chunk: Chunk, block_size: int) -> list[int]:
     for position in range(chunk.start, chunk.end):
         slots.append(blocks[position // block_size] * block_size + position % block_size)
     return slots
-
-
-def table_of(request: Request) -> bytes:
-    """Its block table as 32-bit numbers. It seldom changes, and a long one is slow to convert."""
-    if request.packed is None or request.packed[0] != request.blocks:
-        request.packed = list(request.blocks), np.array(request.blocks, np.int32).tobytes()
-    return request.packed[1]
 
 
 def padded(tables: list[bytes]) -> Tensor:

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ..engine import Engine
-from ..scheduling.request import Request
+from ..scheduling.request import Request, table_of
 
 MAX_WAITING_SHOWN = 64
 SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
@@ -97,7 +97,7 @@ def describe(request: Request) -> dict[str, Any]:
         "prompt_tokens": len(request.prompt_token_ids),
         "output_tokens": len(request.token_ids) - len(request.prompt_token_ids),
         "computed_tokens": request.num_computed_tokens,
-        "blocks": list(request.blocks),
+        "blocks": table_of(request).blocks,
         "swapped": bool(request.swap_blocks),
         "preempted": request.num_preemptions > 0 and not request.blocks,
     }

@@ -1,7 +1,8 @@
 """One sequence on its way through the engine: the prompt, and what has been added to it."""
 
+from array import array
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..sampling_params import SamplingParams
 from ..text.detokenizer import Detokenizer
@@ -32,6 +33,11 @@ class Scores:
     logprobs: list[dict[int, Logprob] | None]
 
 
+class Table(NamedTuple):
+    blocks: list[int]
+    packed: bytes  # as 32-bit numbers
+
+
 @dataclass(eq=False)
 class Request:
     request_id: str
@@ -47,7 +53,7 @@ class Request:
     finish_reason: FinishReason | None = None
     blocks: list[int] = field(default_factory=list)  # its block table
     swap_blocks: list[int] = field(default_factory=list)  # the same, while it is swapped out
-    packed: tuple[list[int], bytes] | None = None  # the table as last sent, and in which form
+    table: Table = Table([], b"")  # as `table_of` last saw it
     block_hashes: list[bytes] = field(default_factory=list)
     cache_salt: str | None = None  # it shares cached blocks only with requests of the same salt
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
@@ -120,3 +126,10 @@ class Request:
 
 
 Results = list[tuple[Request, Sample | Scores]]  # of one step
+
+
+def table_of(request: Request) -> Table:
+    """A copy of its block table. A long one is slow to make, so it is kept until that changes."""
+    if request.table.blocks != request.blocks:
+        request.table = Table(list(request.blocks), array("i", request.blocks).tobytes())
+    return request.table
