@@ -28,5 +28,5 @@ class Chunk:
 class Plan:
     budget: int  # tokens that the step still has room for
     chunks: list[Chunk] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)  # when its step began
+    started: float = field(default_factory=time.perf_counter, compare=False)  # its step's clock
     preempted: list[Request] = field(default_factory=list)

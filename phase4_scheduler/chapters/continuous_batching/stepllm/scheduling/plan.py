@@ -22,4 +22,4 @@ class Chunk:
 @dataclass
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)  # when its step began
+    started: float = field(default_factory=time.perf_counter, compare=False)  # its step's clock
