@@ -45,7 +45,7 @@ def test_a_fix_in_a_real_chapter_of_phase_3_reaches_every_later_step(tmp_path):
     commit(tmp_path)
     steps = {step.name: step for step in all_steps(tmp_path)}
     before = {name: step.files() for name, step in steps.items()}
-    file, old, new = "stepllm/model/llama.py", b"SwiGLU:", b"SwiGLU, mended:"
+    file, old, new = "stepllm/model/llama.py", b"Llama decoder:", b"Llama decoder, mended:"
     path = steps["3-kv_cache"].folder / file
     path.write_bytes(path.read_bytes().replace(old, new))
     assert main(["carry", "3", "--root", str(tmp_path)]) == 0
